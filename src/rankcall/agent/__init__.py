@@ -1,0 +1,1 @@
+"""One node's life: join, preflight, start, watch, stop."""

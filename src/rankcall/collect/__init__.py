@@ -1,0 +1,1 @@
+"""Reads facts about hosts, networks, GPUs, processes and logs. Judges nothing."""

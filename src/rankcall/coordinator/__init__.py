@@ -1,0 +1,1 @@
+"""Hears all agents: pure state machines, and a thin asyncio driver."""

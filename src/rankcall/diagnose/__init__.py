@@ -1,0 +1,1 @@
+"""Pure rules that turn evidence into findings: no I/O and no clock."""

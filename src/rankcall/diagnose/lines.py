@@ -1,0 +1,39 @@
+"""Finds the user's own line in a stack."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rankcall.model.finding import Location
+from rankcall.model.ranks import Frame, RankView
+
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/")
+_INTERPRETER = re.compile(r"^<(?!string>|stdin>)|/lib(?:64)?/python\d[\d.]*t?/(?!(?:site|dist)-packages/)")
+_PLUMBING = re.compile(r"(?:/(?:site|dist)-packages/(?:torch|accelerate)|/rankcall/(?:probe|train|programs))/")
+_ENTRY_POINT = re.compile(r"/bin/[^/.]+$")  # The stub that pip writes for a console script.
+
+
+def user_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost line of the user's code or, where a framework is the whole program, the framework's."""
+    outside = [frame for frame in stack if not _INTERPRETER.search(frame.file) and not _PLUMBING.search(frame.file)]
+    own = [frame for frame in outside if not _INSTALLED.search(frame.file) and not _ENTRY_POINT.search(frame.file)]
+    return next(iter(own or outside), None)
+
+
+def locations(stacks: Iterable[tuple[RankView, Sequence[Frame]]], role: str = "") -> list[Location]:
+    """One Location for each distinct line, in the order of first appearance, with the ranks that stand there."""
+    by_line: dict[tuple[str, int, str], list[tuple[RankView, Frame]]] = {}
+    known: dict[tuple[Frame, ...], Frame | None] = {}  # Thousands of ranks share a few stacks.
+    for view, stack in stacks:
+        if (key := tuple(stack)) not in known:
+            known[key] = user_frame(stack)
+        if frame := known[key]:
+            # Nodes may keep the same script in different folders.
+            by_line.setdefault((frame.file.rpartition("/")[2], frame.line, frame.text), []).append((view, frame))
+    return [_location(group, role) for group in by_line.values()]
+
+
+def _location(group: Sequence[tuple[RankView, Frame]], role: str) -> Location:
+    first, frame = min(group, key=lambda pair: pair[0].rank)
+    one_host = all(view.host == first.host for view, _ in group)
+    ranks = sorted({view.rank for view, _ in group})
+    return Location(first.rank, frame.file, frame.line, frame.text, first.host if one_host else "", ranks, role)

@@ -1,0 +1,1 @@
+"""The nouns that all other packages share: requests, plans, evidence and findings."""

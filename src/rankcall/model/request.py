@@ -1,0 +1,81 @@
+"""What one node was asked to run. A Request never leaves its node; only its Shape and Policy do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+from rankcall.model.setting import Setting
+
+Dialect = Literal["launch", "accelerate", "torchrun", "deepspeed"]
+Stream = Literal["stdout", "stderr"]
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    """Who is in the job and where they meet, as one node sees it."""
+
+    nodes: Setting[int] = Setting(1)
+    node_rank: Setting[int | None] = Setting(0)  # None under c10d: the coordinator deals node ranks out.
+    ranks: Setting[int] = Setting(1)  # On this node.
+    world: Setting[int] | None = None  # Only where the user states a total, as with num_processes.
+    main_address: Setting[str] = Setting("127.0.0.1")  # A name or a bare address, without brackets.
+    main_port: Setting[int] = Setting(0)  # 0, on one node only: the kernel picks.
+    spare_port: bool = False  # On one node only: if main_port is taken, the kernel picks another.
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    """The settings that apply to the job as a whole. Times are seconds."""
+
+    hang_timeout: float | None = None
+    notice_after: float | None = None  # None: 5 s, and 30 s for a rank that is working.
+    ignore: frozenset[Code] = frozenset()
+    no_preflight: bool = False
+    max_restarts: int = 0
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """rankcall's own settings. Times are seconds."""
+
+    policy: Policy = Policy()
+    join_timeout: float = 900
+    collective_timeout: float | None = None
+    on_finding: str | None = None
+    run_dir: str | None = None
+    job_id: str = ""
+    no_probe: bool = False
+    dry_run: bool = False
+
+
+class Program(Struct, frozen=True):
+    kind: Literal["script", "module", "executable"]
+    target: str
+    arguments: Sequence[str] = ()
+
+
+class Logs(Struct, frozen=True, kw_only=True):
+    """Per-rank logs. By default the ranks write straight to the launcher's own streams."""
+
+    folder: str | None = None  # None: in the run folder.
+    layout: Literal["torchrun", "deepspeed"] = "torchrun"
+    redirected: Mapping[int, frozenset[Stream]] = field(default_factory=dict)  # By local rank: to the file only.
+    teed: Mapping[int, frozenset[Stream]] = field(default_factory=dict)  # To the file, and labelled on screen.
+    shown: frozenset[int] | None = None  # The local ranks that may write to the screen; None for all.
+    role: str = "default"
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    dialect: Dialect
+    shape: Shape
+    options: Options
+    program: Program | None  # None for `check` and `test`.
+    python: Setting[str]
+    device: Literal["cpu", "gpu", "any"] = "any"  # "any": the script chooses, as under torchrun.
+    exports: Mapping[str, str] = field(default_factory=dict)  # Variables that every rank of this node gets.
+    agent_store: bool = True  # False where the original is DeepSpeed's launcher: rank 0 hosts the store.
+    logs: Logs = Logs()
+    signals: Sequence[str] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")  # Passed on to the ranks.
+    shutdown_timeout: float = 30  # Between such a signal and SIGKILL.
+    settings: Mapping[str, Setting[object]] = field(default_factory=dict)  # Everything, for --dry_run.
+    warnings: Sequence[Finding] = ()

@@ -1,0 +1,45 @@
+"""Small phrases that findings share."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+MOST = 8  # Items in a list before the rest is counted: a finding on thousands of ranks must fit a screen.
+
+
+def listing(items: Sequence[str], most: int = MOST) -> str:
+    """`a`, `a and b`, `a, b and c`, or `a, b and 5 more`."""
+    shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """`0, 2-5, 9`."""
+    ordered = sorted(set(numbers))
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:MOST])
+    return f"{text} and {sum(map(len, runs[MOST:])):,} more" if len(runs) > MOST else text
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-2`."""
+    distinct = set(numbers)
+    return f"{noun}{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    return numbered("rank", numbers)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 node` or `2 nodes`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def endpoint(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

@@ -1,0 +1,1 @@
+"""What rankcall runs in the ranks' Python. Loaded by path, since rankcall may not be installed there."""

@@ -1,0 +1,1 @@
+"""Experiments that the agents of a job run together."""

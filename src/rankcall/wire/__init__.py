@@ -1,0 +1,1 @@
+"""Framed, typed and versioned messages between agents, and their authentication."""
