@@ -2,6 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 HIDDEN = "<redacted>"
 SHORTEST = 6  # A shorter value ("1", "true") under a secret's name would blank out ordinary text.
@@ -58,3 +63,17 @@ def secret_arguments(arguments: Sequence[str]) -> dict[str, str]:
 def redact_arguments(arguments: Sequence[str], environ: Mapping[str, str] | None = None) -> list[str]:
     secrets = secret_arguments(arguments)
     return [HIDDEN if word in secrets.values() else redact(word, {**(environ or {}), **secrets}) for word in arguments]
+
+
+def redact_all(value: T, environ: Mapping[str, str] | None = None) -> T:
+    """A copy of a struct in which every text is redacted, and valid UTF-8 even if it came from an odd file name."""
+    secrets = {name: text for name, text in (environ or {}).items() if is_secret(name)}
+
+    def clean(part: object) -> object:
+        if isinstance(part, dict):
+            return {key: clean(item) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [clean(item) for item in part]
+        return redact(part, secrets).encode(errors="replace").decode() if isinstance(part, str) else part
+
+    return msgspec.convert(clean(msgspec.to_builtins(value)), type(value))

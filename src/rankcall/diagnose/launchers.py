@@ -1,0 +1,63 @@
+"""Findings about the launchers themselves: one was interrupted, has died, or is out of reach."""
+
+from collections.abc import Sequence
+
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding, Severity
+
+_USUAL_SENDERS = {
+    "SIGINT": ("That is Ctrl-C.", "Nothing is broken. Start the job again when you want it."),
+    "SIGHUP": (
+        "A terminal or ssh connection sends it when it closes.",
+        "Start the job under nohup, tmux or a scheduler.",
+    ),
+}
+_OTHER_SENDER = (
+    "Schedulers send it at a time limit, a preemption or a cancellation.",
+    "If you did not stop the job, look at the scheduler's record of it.",
+)
+
+
+def interrupted(host: str, signal: str) -> Finding:
+    evidence, fix = _USUAL_SENDERS.get(signal, _OTHER_SENDER)
+    summary = f"the launcher on {host} received {signal}"
+    return Finding(code=Code.INTERRUPTED, summary=summary, nodes=[host], evidence=[evidence], fix=fix)
+
+
+def died(host: str, ranks: Sequence[int]) -> Finding:
+    return Finding(
+        code=Code.NODE_LOST,
+        summary=f"the launcher on {host} was killed",
+        nodes=[host],
+        ranks=list(ranks),
+        evidence=[f"It ended without a word, as after SIGKILL. Its guardian then ended {words.ranks(ranks)}."],
+        fix="Find what killed it: a user, the scheduler or a memory limit. `dmesg -T` shows the kernel's kills.",
+    )
+
+
+def cannot_restart(hosts: Sequence[str]) -> Finding:
+    return Finding(
+        code=Code.NODE_LOST,
+        summary=f"the ranks cannot be started again without {words.listing(hosts)}",
+        nodes=list(hosts),
+        evidence=["The launcher there has stopped answering."],
+        fix="Look at that host, then start the job again on every node.",
+    )
+
+
+def out_of_reach(hosts: Sequence[str]) -> Finding:
+    return degraded(
+        f"no contact with the launcher on {words.listing(hosts)}; the job goes on",
+        "Until contact returns, each side watches only its own ranks.",
+        fix="If this lasts, look at that host and at the network between the nodes.",
+    )
+
+
+def back_in_reach(hosts: Sequence[str]) -> Finding:
+    return degraded(f"contact with the launcher on {words.listing(hosts)} is back", fix="").at(Severity.NOTE)
+
+
+def degraded(summary: str, *evidence: str, fix: str) -> Finding:
+    """rankcall's own trouble, which never stops a job."""
+    return Finding(code=Code.WATCH_DEGRADED, severity=Severity.WARNING, summary=summary, evidence=evidence, fix=fix)

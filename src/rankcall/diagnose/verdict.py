@@ -1,0 +1,86 @@
+"""Weighs a failed job: one cause, however many ranks fell with it."""
+
+from collections.abc import Sequence
+
+from rankcall.diagnose import deaths, hangs, paths
+from rankcall.diagnose.bystanders import has_failed, is_bystander, said
+from rankcall.diagnose.failures import manner, own_failure
+from rankcall.diagnose.lines import locations
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding, Severity
+from rankcall.model.ranks import RankView, Scene
+
+
+def weigh(scene: Scene, order: Sequence[int] = ()) -> Finding:
+    """The root cause of a job in which a rank has failed. `order` lists ranks as their failures became known."""
+    position = {rank: index for index, rank in enumerate(order)}
+    failed = sorted(filter(has_failed, scene.ranks), key=lambda view: position.get(view.rank, len(position)))
+    bystanders = [view for view in failed if is_bystander(view)]
+    felt_it = {view.rank for view in bystanders if view.rank >= 0}
+    culprits = [view for view in failed if not is_bystander(view)]
+    cause = (
+        hangs.explain_failure(scene)
+        or _own_fault(culprits, scene)
+        or _broken_path(bystanders, scene)
+        or _lost_node(scene)
+        or _unknown(bystanders, scene)
+    )
+    if cause.code is not Code.CAUSE_UNKNOWN and (others := felt_it - set(cause.ranks)):
+        cause = cause.noting(f"{words.counted(len(others), 'rank')} then failed as a result ({words.ranks(others)}).")
+    return cause.at(Severity.ERROR)
+
+
+def _own_fault(culprits: Sequence[RankView], scene: Scene) -> Finding | None:
+    if not culprits:
+        return None
+    first = manner(culprits[0])
+    alike = [view for view in culprits if manner(view) == first]
+    cause = deaths.host_cause(alike[0], scene) or own_failure(alike)
+    if rest := [view.rank for view in culprits if manner(view) != first and view.rank >= 0]:
+        return cause.noting(f"Failed later, in another way: {words.ranks(rest)}.")
+    return cause
+
+
+def _broken_path(bystanders: Sequence[RankView], scene: Scene) -> Finding | None:
+    """Preflight's warning is the cause once the ranks fail on that very path."""
+    for suspect in scene.suspects if bystanders else ():
+        if paths.is_broken_path(suspect) and paths.in_use(suspect, scene.ranks):
+            return suspect.noting(_quote(bystanders[0]))
+    return None
+
+
+def _lost_node(scene: Scene) -> Finding | None:
+    if not scene.absent:
+        return None
+    hosts = [absence.host for absence in scene.absent]
+    closed = all(absence.closed for absence in scene.absent)
+    how = "closed its connection to us" if closed else "stopped answering"
+    return Finding(
+        code=Code.NODE_LOST,
+        certainty=Certainty.PROVEN if closed and len(hosts) == 1 else Certainty.LIKELY,
+        summary=f"lost contact with {words.listing(hosts)}, and then the ranks' own connections failed",
+        nodes=hosts,
+        ranks=[rank for absence in scene.absent for rank in absence.ranks],
+        evidence=[f"The launcher there {how}."],
+        fix="Look at that host: a reboot, a preemption, a killed container or a broken network.",
+    )
+
+
+def _unknown(bystanders: Sequence[RankView], scene: Scene) -> Finding:
+    return Finding(
+        code=Code.CAUSE_UNKNOWN,
+        certainty=Certainty.LIKELY,
+        summary="ranks failed while communicating, and no rank shows a fault of its own",
+        locations=locations((view, view.raised.stack if view.raised else view.stack) for view in bystanders),
+        evidence=[
+            *map(_quote, bystanders[:1]),
+            *(f"Earlier warning: {suspect.summary}" for suspect in scene.suspects[-3:]),
+        ],
+        fix="Run `rankcall test` with the same flags: it tries each link and names one that fails.",
+    )
+
+
+def _quote(view: RankView) -> str:
+    who = f"Rank {view.rank}" if view.rank >= 0 else "A rank"
+    return f"{who} failed with {said(view).splitlines()[0][:300]}"
