@@ -1,19 +1,13 @@
 """Evidence about ranks, whether it comes from a live job or from an old log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from rankcall.model.calls import Frame as Frame
+from rankcall.model.calls import GroupView, ModelShape, Strand
 from rankcall.model.finding import Finding
-
-
-class Frame(Struct, frozen=True, omit_defaults=True):
-    """A line of a Python stack. Stacks list the innermost frame first."""
-
-    file: str
-    line: int
-    function: str = ""
-    text: str = ""
 
 
 class Raised(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +36,24 @@ class Pulse(Struct, frozen=True, array_like=True):
     """The cheap sign of progress that each rank gives several times a second."""
 
     rank: int
+    moves: int = 0  # Grows whenever the rank has issued or finished a call.
+    waiting: bool = False  # It stands inside torch.distributed, or has a call that is not finished.
+    gone: bool = False  # It has ended, or is about to.
+    stopped: bool = False
+    samples: int = 0  # How often its probe has looked,
+    waits: int = 0  # and how often it found the rank waiting.
+
+
+Activity = Literal["idle", "working", "stopped", "unknown"]
+
+
+class Helper(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A process that a rank has started, such as a loader worker."""
+
+    pid: int
+    name: str
+    activity: Activity = "unknown"
+    stack: Sequence[Frame] = ()
 
 
 class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,6 +65,25 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     raised: Raised | None = None
     stack: Sequence[Frame] = ()  # The main thread's, or the crashing thread's after a fatal signal.
     last_words: Sequence[str] = ()  # Fatal messages that are not exceptions, such as a C++ abort's.
+    interfaces: Mapping[str, str] = field(default_factory=dict)  # GLOO_ and NCCL_SOCKET_IFNAME, where it has them.
+    backends: Sequence[str] = ()  # "gloo", "nccl": of its groups, and of one that it is still making.
+    # What it has asked of torch.distributed.
+    groups: Sequence[GroupView] = ()
+    threads: Sequence[Strand] = ()  # The main thread first. Empty where threads are unknown, as in a log.
+    moves: int = 0  # As in its Pulse.
+    stale: bool = False  # Its probe did not answer, so `groups` and `threads` are unknown.
+    leaving: bool = False  # Its Python has run to the end: `groups` is its last word, `stack` its `sys.exit`.
+    graphs: bool = False  # It has captured a CUDA graph, whose collectives leave no entries.
+    label: str = ""  # The Accelerator method that its main thread is in, or failed in.
+    model: ModelShape | None = None
+    phase: str = ""  # The Trainer's: "training", "evaluation" or "saving".
+    step: int | None = None
+    # What an outsider sees.
+    pid: int = 0
+    activity: Activity = "unknown"  # Of its own process.
+    still: float = 0  # Seconds since `moves` last grew.
+    helpers: Sequence[Helper] = ()
+    notes: Sequence[str] = ()  # Sentences that may explain a stall: a lock's holder, a thread that died.
 
 
 class Absence(Struct, frozen=True):

@@ -1,0 +1,81 @@
+"""What a rank has asked of torch.distributed, as its Flight Recorder and its probe tell it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from msgspec import Struct
+
+Shapes = tuple[tuple[int, ...], ...]
+Members = tuple[tuple[int, int, int], ...]  # Arguments of `range`: a list per rank would be quadratic in the job.
+
+
+class Frame(Struct, frozen=True, omit_defaults=True):
+    """A line of a Python stack. Stacks list the innermost frame first."""
+
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+
+
+class Call(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A collective, a send, a recv, or the making of a group."""
+
+    op: str  # The recorder's name without its backend: "all_reduce", "_all_gather_base", "send".
+    number: int = 0  # `collective_seq_id`, which agrees across ranks; 0 for what is no collective.
+    done: bool = False  # On Gloo a collective that failed is done too.
+    inputs: Shapes = ()
+    outputs: Shapes = ()
+    dtype: str = ""  # The recorder's name: "Float", "Long".
+    peer: int | None = None  # The global rank at the other end of a send or recv; None for any source.
+    tag: int = 0
+    stack: Sequence[Frame] = ()  # Where it was issued.
+    label: str = ""  # The Accelerator method that issued it.
+
+
+class Traffic(Struct, frozen=True, array_like=True):
+    """How many sends to one peer, and recvs from it, a rank has seen to their end."""
+
+    peer: int | None
+    sent: int
+    received: int
+
+
+class GroupView(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One rank's side of one backend of a process group."""
+
+    name: str  # torch's name, "0" for the default group. An unnamed group proves nothing.
+    backend: str  # "gloo", "nccl", ...
+    life: str = ""  # Tells apart groups that were made again under one name.
+    purpose: str = ""  # The `group_desc` that its maker gave.
+    members: Members = ()  # Global ranks. If empty, the members are the ranks that report the group.
+    issued: int | None = None  # The number of this rank's latest collective; 0 for none, None if unknown.
+    calls: Sequence[Call] = ()  # Oldest first: the last few that are done, and those that are not.
+    traffic: Sequence[Traffic] = ()
+    forming: bool = False  # The rank is still making the group.
+    closed: bool = False  # The rank has destroyed it.
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.name, self.backend, self.life
+
+    def ranks(self) -> Iterator[int]:
+        return chain.from_iterable(range(*run) for run in self.members)
+
+
+class Strand(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A thread that communicates, or may yet."""
+
+    name: str
+    stack: Sequence[Frame] = ()
+    inside: str = ""  # The function of torch.distributed that it stands in, or "backward"; empty if it is free.
+    blocked: bool = False  # It is known to wait there. Without this it may be computing, as in a backward pass.
+    transfer: tuple[int, int] | None = None  # The send or recv that it awaits: indexes of the group and of the call.
+
+
+class ModelShape(Struct, frozen=True):
+    """The model that a rank is wrapping in DistributedDataParallel."""
+
+    tensors: int
+    elements: int
+    digest: int  # Of the shapes and types of its parameters and buffers.
