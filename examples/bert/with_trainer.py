@@ -34,6 +34,7 @@ def main() -> None:
             disable_tqdm=True,
             dataloader_pin_memory=False,
             ddp_find_unused_parameters=False,
+            average_tokens_across_devices=False,  # BERT averages its own loss.
         )
         set_seed(0)
         trainer = Trainer(model=make_model(), args=settings, train_dataset=make_dataset(args.samples))
