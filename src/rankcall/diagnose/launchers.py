@@ -61,3 +61,27 @@ def back_in_reach(hosts: Sequence[str]) -> Finding:
 def degraded(summary: str, *evidence: str, fix: str) -> Finding:
     """rankcall's own trouble, which never stops a job."""
     return Finding(code=Code.WATCH_DEGRADED, severity=Severity.WARNING, summary=summary, evidence=evidence, fix=fix)
+
+
+def own_fault(doing: str, error: BaseException) -> Finding:
+    fix = "This is a bug in rankcall: please report it, with the output of `rankcall env`."
+    return degraded(f"rankcall failed while {doing}; the job goes on", f"{type(error).__name__}: {error}", fix=fix)
+
+
+def cannot_start(host: str, program: str, reason: str) -> Finding:
+    return Finding(
+        code=Code.CONFIG_INVALID,
+        summary=f"{host} cannot start {program}: {reason}",
+        nodes=[host],
+        fix="Check that the file is there and can be run. With --no_python, a script needs a #! line.",
+    )
+
+
+def no_store(host: str, python: str, reason: str) -> Finding:
+    return Finding(
+        code=Code.CONFIG_INVALID,
+        summary=f"{host} cannot host torch's store with {python}, and the ranks are waiting for it",
+        nodes=[host],
+        evidence=[reason],
+        fix="Give --python an interpreter that has torch 2.1 or later.",
+    )

@@ -9,6 +9,10 @@ from rankcall.model.request import Shape
 from rankcall.model.roll import Card, RollCall
 from rankcall.model.setting import Setting
 
+# Two look-alike jobs may be starting side by side, so a port mismatch is an error only once it has lasted this long.
+MISMATCH_PATIENCE = 60.0
+IN_TOUCH_FOR = 5.0  # After the last word on the side port.
+
 
 def conflicts(roll: RollCall) -> Iterator[Finding]:
     """Only who is in the job must agree. Unequal ranks per node, or another address for the main node, are legal."""
@@ -66,16 +70,19 @@ def missing(roll: RollCall) -> Finding:
     )
 
 
-def port_mismatch(main: Card, strays: Sequence[Card]) -> Finding:
+def port_mismatch(main: Card, strays: Sequence[Card], in_touch: bool) -> Finding:
+    """`in_touch`: the two sides still hear each other on the side port."""
     hosts = [card.host for card in strays]
-    port = main.shape.main_port.value
+    port, other = main.shape.main_port.value, strays[0].shape.main_port.value
     return Finding(
         code=Code.PORT_MISMATCH,
-        summary=f"{main.host} listens on port {port}, but {strays[0].host} dials port {strays[0].shape.main_port.value}",
+        certainty=Certainty.PROVEN if in_touch else Certainty.LIKELY,
+        summary=f"{main.host} listens on port {port}, but {hosts[0]} dials port {other}",
         nodes=[main.host, *hosts],
         evidence=[
             *_quotes([main, *strays], lambda shape: shape.main_port),
             "They run the same script, with the same arguments and number of nodes.",
+            *([] if in_touch else ["The other side has since stopped waiting."]),
         ],
         fix=f"Use one port everywhere: set it to {port} on {words.listing(hosts)}. "
         "If these are two separate jobs, give each its own --job_id.",

@@ -53,15 +53,16 @@ def _broken_path(bystanders: Sequence[RankView], scene: Scene) -> Finding | None
 def _lost_node(scene: Scene) -> Finding | None:
     if not scene.absent:
         return None
-    hosts = [absence.host for absence in scene.absent]
-    closed = all(absence.closed for absence in scene.absent)
+    closed = [absence for absence in scene.absent if absence.closed]
+    lost = closed or scene.absent
+    hosts = [absence.host for absence in lost]
     how = "closed its connection to us" if closed else "stopped answering"
     return Finding(
         code=Code.NODE_LOST,
         certainty=Certainty.PROVEN if closed and len(hosts) == 1 else Certainty.LIKELY,
         summary=f"lost contact with {words.listing(hosts)}, and then the ranks' own connections failed",
         nodes=hosts,
-        ranks=[rank for absence in scene.absent for rank in absence.ranks],
+        ranks=[rank for absence in lost for rank in absence.ranks],
         evidence=[f"The launcher there {how}."],
         fix="Look at that host: a reboot, a preemption, a killed container or a broken network.",
     )

@@ -31,5 +31,4 @@ class RollCall(Struct, frozen=True, kw_only=True):
     """Who has come so far. The main node is first."""
 
     nodes: Sequence[Card]
-    strays: Sequence[Card] = ()  # Look-alikes that asked on the side port, since they dial another port.
     sightings: Sequence[str] = ()  # Other visits to the main port, as sentences.

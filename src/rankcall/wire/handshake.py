@@ -12,6 +12,7 @@ from rankcall.wire.messages import VERSION
 if TYPE_CHECKING:
     from rankcall.wire.token import Token
 
+TOKEN = "RANKCALL_TOKEN"
 PATIENCE = 10.0
 
 # The two differ so that an echo is not taken for an answer. The blank line makes a web server reply and hang up.

@@ -38,6 +38,13 @@ class Ask(_Message):
     card: Card
 
 
+class Waiting(_Message):
+    """Why the roll call is not over. Each agent decides when to say so, and when to give up."""
+
+    reason: Finding
+    found: bool  # Some other node has found the main node, so its address is right.
+
+
 class Agreed(_Message):
     plan: Plan
     node: int
@@ -60,7 +67,6 @@ class Notice(_Message):
     """Warnings and notes. One from an agent is passed on to all."""
 
     findings: Sequence[Finding]
-    quiet: bool = False  # Only to be kept as the reason, should the node give up waiting.
 
 
 class Parcel(_Message):
@@ -110,7 +116,7 @@ class Leaving(_Message):
 
 
 class Stop(_Message):
-    """Ends an attempt, by sending `signal` to the ranks. No attempt follows a final one."""
+    """Ends an attempt, by sending `signal` to the ranks, if it names one. No attempt follows a final one."""
 
     cause: Finding
     attempt: int = 0
@@ -137,6 +143,6 @@ class Status(_Message):
 
 
 Message = (
-    Hello | Welcome | OtherJob | Ask | Agreed | Rejoin | Beat | Notice | Parcel | Ready | Start | Failing | Look | Views
-    | Finished | Leaving | Stop | Over | Evidence | Status
+    Hello | Welcome | OtherJob | Ask | Waiting | Agreed | Rejoin | Beat | Notice | Parcel | Ready | Start | Failing
+    | Look | Views | Finished | Leaving | Stop | Over | Evidence | Status
 )  # fmt: skip

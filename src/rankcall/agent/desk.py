@@ -1,0 +1,37 @@
+"""Where `rankcall status` asks a running agent: a Unix socket in a private folder, which answers with the table."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
+
+from rankcall.agent.journal import Journal
+from rankcall.record.folder import Presence
+
+LONGEST_FOLDER = 60  # A socket's whole path may have about 104 bytes.
+PATIENCE = 10.0
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= LONGEST_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="rankcall-", dir=parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@contextlib.asynccontextmanager
+async def open_desk(
+    folder: Path, host: str, journal: Journal, status: Callable[[], Awaitable[str]]
+) -> AsyncIterator[None]:
+    async def serve(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.TimeoutError), contextlib.closing(writer):
+            writer.write((await asyncio.wait_for(status(), PATIENCE)).encode(errors="replace"))
+
+    path = os.fspath(folder / "status")
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # The job does not need it.
+            undo.callback((await asyncio.start_unix_server(serve, path)).close)
+            journal.announce(Presence(host, os.getpid(), path))
+        yield

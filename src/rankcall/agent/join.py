@@ -1,0 +1,222 @@
+"""This node's part in the roll call: host it or dial it, and never wait in silence."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rankcall.agent import dial
+from rankcall.agent.waiting import Reminders
+from rankcall.collect import ports
+from rankcall.coordinator.driver import Coordinator
+from rankcall.diagnose import joining, launchers, rollcall
+from rankcall.model.finding import Finding, Refusal
+from rankcall.model.plan import Plan
+from rankcall.model.ranks import Scene
+from rankcall.model.roll import Card, Dialled
+from rankcall.wire import handshake, sockets
+from rankcall.wire.background import Tasks, first_of, settle
+from rankcall.wire.link import Link
+from rankcall.wire.messages import Agreed, Ask, Beat, Hello, Leaving, Notice, Stop, Waiting, Welcome
+
+if TYPE_CHECKING:
+    import signal
+
+    from rankcall.wire.token import Token
+
+LOOPBACK = "127.0.0.1"
+TICK = 0.25
+SILENCE = 15.0
+SLOWEST_DIAL = 1.0
+FOREIGN_DIAL = 3.0  # Another program may log each connection that it cannot understand.
+
+
+@dataclass(frozen=True)
+class Membership:
+    """A seat in an agreed job."""
+
+    plan: Plan
+    node: int
+    key: str
+    link: Link
+    token: "Token | None"
+    main_address: str  # As the ranks should dial it.
+
+
+def describe(scene: Scene) -> str:
+    from rankcall.report.status import table  # Most jobs are never asked for their status.
+
+    return table(scene)
+
+
+class Joiner:
+    """On the main node it leaves `coordinator` and `listener` behind, which last until `close`."""
+
+    def __init__(self, card: Card, token: "Token | None", note: Callable[[list[Finding]], None]) -> None:
+        self._card, self._shape, self._token, self._note = card, card.shape, token, note
+        self.coordinator: Coordinator | None = None
+        self.listener: socket.socket | None = None
+        self._tasks = Tasks()
+        self._result: asyncio.Future[Membership | Finding] = asyncio.get_running_loop().create_future()
+        self._at_home = False  # The main address is known to lead to this agent.
+        self._seen = Dialled("dropped")
+        self._waiting: Waiting | None = None
+        self._look_alike: Card | None = None
+        self._look_alike_since = self._look_alike_heard = 0.0
+
+    async def join(self, timeout: float, interrupt: "asyncio.Future[signal.Signals]") -> Membership:
+        """Raises a Refusal with the reason why there is no job."""
+        began = time.monotonic()
+        reminders = Reminders(began, timeout)
+        seeking = self._tasks.start(self._seek())
+        try:
+            while not self._result.done():
+                await first_of(self._result, interrupt, *([] if seeking.done() else [seeking]), timeout=TICK)
+                if seeking.done():
+                    seeking.result()
+                now = time.monotonic()
+                if interrupt.done():
+                    self._give_up(launchers.interrupted(self._card.host, interrupt.result().name))
+                elif self._mismatch_has_lasted(now):
+                    self._give_up(self._reason(now))
+                elif now - began > timeout and self._shape.nodes.value > 1:
+                    self._give_up(joining.timed_out(self._reason(now), timeout))
+                elif not self._result.done() and (notice := reminders.due(self._reason(now), now)):
+                    self._note([notice])
+        finally:
+            await self._tasks.close()
+        if isinstance(result := self._result.result(), Finding):
+            raise Refusal(result)
+        return result
+
+    async def close(self) -> None:
+        coordinator, self.coordinator = self.coordinator, None
+        if coordinator:
+            await coordinator.close()
+        if self.listener:
+            self.listener.close()
+
+    def _give_up(self, cause: Finding) -> None:
+        if self.coordinator and not self._result.done():
+            self.coordinator.link.send(Leaving(cause))
+        settle(self._result, cause)
+
+    async def _seek(self) -> None:
+        """A main address that is on no interface may be a forwarded one: listen, dial it, and see who answers."""
+        node_rank = self._shape.node_rank.value
+        if node_rank == 0 or self._shape.nodes.value == 1:
+            self._host(must=True)
+        pause = 0.05
+        while True:
+            try:
+                addresses = await dial.addresses_of(self._shape.main_address.value)
+                if node_rank is None and not self.coordinator:
+                    self._host(must=False)
+                self._at_home = bool(self.coordinator) and any(map(sockets.is_local, addresses))
+                if not self._at_home and self._shape.nodes.value > 1:
+                    await self._dial(addresses)
+            except dial.NoAnswer as error:
+                self._seen = error.seen
+            if self._shape.nodes.value == 1 and self.coordinator:
+                return await self._attend(self.coordinator.link)
+            if self._at_home or self._result.done():
+                return
+            await asyncio.sleep(FOREIGN_DIAL if self._seen.result in ("foreign", "other-job") else pause)
+            pause = min(SLOWEST_DIAL, pause * 1.3)
+
+    def _host(self, must: bool) -> None:
+        """Under c10d any node may try: of several on the main host, the one that gets the port is the main node."""
+        port = self._shape.main_port.value
+        try:
+            self.listener = sockets.listen(port)
+        except OSError as error:
+            if self._shape.spare_port and self._shape.nodes.value == 1:
+                self.listener = sockets.listen(0)
+            elif must:
+                holder = ports.holder(port) if error.errno == errno.EADDRINUSE else "Ports below 1024 need root."
+                raise Refusal(joining.port_in_use(self._card, os.strerror(error.errno or 0).lower(), holder)) from None
+            else:
+                return
+        self.coordinator = Coordinator(self._card, self.listener, self._token, describe)
+        if self._shape.nodes.value > 1:
+            self._tasks.start(self._attend(self.coordinator.link))
+
+    async def _dial(self, addresses: list[str]) -> None:
+        asking = self._tasks.start(self._ask_side_port(addresses))
+        try:
+            link, answer = await dial.ask(addresses, self._shape.main_port.value, self._token, Hello(self._card))
+        except handshake.WrongToken as error:
+            raise Refusal(joining.wrong_token(self._card, str(error))) from None
+        except handshake.WrongVersion as error:
+            raise Refusal(joining.wrong_version(self._card, str(error))) from None
+        if not isinstance(answer, Welcome):
+            link.close()
+            raise dial.NoAnswer(Dialled("other-job"))
+        asking.cancel()
+        self._look_alike = None
+        if answer.nonce == self._card.nonce:
+            self._at_home = True
+            link.close()
+        else:
+            await self.close()  # Another node is the main one.
+            await self._attend(link)
+
+    async def _ask_side_port(self, addresses: list[str]) -> None:
+        if self._shape.node_rank.value == 0:
+            return
+        with contextlib.suppress(dial.NoAnswer, ConnectionError):
+            link, answer = await dial.ask(addresses, sockets.SIDE_PORT, self._token, Ask(self._card))
+            link.close()
+            if isinstance(answer, Ask):
+                self._look_alike_heard = time.monotonic()
+                if not (self._look_alike and self._look_alike.nonce == answer.card.nonce):
+                    self._look_alike_since = self._look_alike_heard
+                self._look_alike = answer.card
+
+    async def _attend(self, link: Link) -> None:
+        """Follows the roll call until it ends or the link does."""
+        with contextlib.suppress(ConnectionError, asyncio.TimeoutError):
+            while not self._result.done():
+                match message := await asyncio.wait_for(link.receive(), SILENCE if link.peer else None):
+                    case Beat():
+                        link.send(Beat())
+                    case Waiting():
+                        self._waiting = message
+                    case Notice(findings):
+                        self._note(list(findings))
+                    case Stop(cause):
+                        settle(self._result, cause)
+                    case Agreed(plan, node, key):
+                        address = self._address_for_ranks(node)
+                        return settle(self._result, Membership(plan, node, key, link, self._token, address))
+        self._waiting, self._seen = None, Dialled("refused")
+        if link.peer:
+            link.close()
+
+    def _address_for_ranks(self, node: int) -> str:
+        """Some clouds do not forward a host's own packets to its public address."""
+        if node != 0 or self._at_home:
+            return self._shape.main_address.value
+        if self._shape.nodes.value == 1:
+            self._note([joining.address_replaced(self._card)])
+        return LOOPBACK
+
+    def _mismatch_has_lasted(self, now: float) -> bool:
+        in_touch = self._look_alike is not None and now - self._look_alike_heard < rollcall.IN_TOUCH_FOR
+        return in_touch and now - self._look_alike_since >= rollcall.MISMATCH_PATIENCE
+
+    def _reason(self, now: float) -> Finding:
+        """Why this node is still waiting."""
+        if self._look_alike:
+            in_touch = now - self._look_alike_heard < rollcall.IN_TOUCH_FOR
+            return rollcall.port_mismatch(self._look_alike, [self._card], in_touch)
+        if self._waiting and (self._at_home or self._waiting.found):
+            return self._waiting.reason
+        if self._shape.node_rank.value == 0:
+            return joining.not_local(self._card, self._seen, ports.own_addresses())
+        return joining.unreachable(self._card, self._seen)

@@ -1,0 +1,153 @@
+"""An agent from its request to its exit status."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+
+from rankcall.agent.attempt import Site
+from rankcall.agent.desk import open_desk, private_folder
+from rankcall.agent.guard import Guard, Will
+from rankcall.agent.interrupts import Interrupts
+from rankcall.agent.join import Joiner, Membership
+from rankcall.agent.journal import Journal
+from rankcall.agent.launcher import Launcher
+from rankcall.agent.session import Session
+from rankcall.diagnose import launchers
+from rankcall.model import words
+from rankcall.model.finding import Finding, Refusal
+from rankcall.model.request import Options, Request
+from rankcall.model.roll import Card
+from rankcall.model.secrets import redact_all, secret_arguments
+from rankcall.record import history
+from rankcall.record.folder import RunFolder
+from rankcall.wire import handshake
+
+Work = Callable[[Launcher], Awaitable[Finding | None]]
+
+SPARE_FILES = 256
+
+
+def open_journal(options: Options, environ: Mapping[str, str], name: str, arguments: list[str]) -> Journal:
+    """`name` tells this node's subfolder from that of another agent on the same host."""
+    path = Path(options.run_dir).absolute() if options.run_dir else history.new_path(environ)
+    folder = RunFolder(path, f"{socket.gethostname()}-{name}")
+    journal = Journal(folder, {**environ, **secret_arguments(arguments)}, options.on_finding)
+    journal.ignore = options.policy.ignore
+    journal.open(tidy=None if options.run_dir else lambda: history.prune(environ))
+    return journal
+
+
+def run(request: Request, environ: Mapping[str, str], work: Work) -> int:
+    """Joins the job, does `work`, which returns the cause of a failure, and gives the exit status."""
+    node_rank = request.shape.node_rank.value
+    name = f"pid{os.getpid()}" if node_rank is None else f"node{node_rank}"
+    arguments = list(request.program.arguments) if request.program else []
+    journal = open_journal(request.options, {**environ, **request.exports}, name, arguments)
+    journal.note(request.warnings)
+    if os.path.dirname(request.python.value) != os.path.dirname(sys.executable):
+        journal.tell(f"the ranks run on {request.python}")
+    status = asyncio.run(_live(request, environ, journal, work))
+    journal.close(show_cause=not (journal.cause and journal.cause.code in journal.ignore and status == 1))
+    return status
+
+
+async def _live(request: Request, environ: Mapping[str, str], journal: Journal, work: Work) -> int:
+    interrupts = Interrupts(request.signals)
+    card = redact_all(_card(request), journal.secrets)
+    _allow_files(request.shape.nodes.value)
+    joiner = Joiner(card, handshake.token_from(environ.get(handshake.TOKEN)), journal.note)
+    status = 1
+    async with contextlib.AsyncExitStack() as undo:
+        undo.push_async_callback(joiner.close)
+        try:
+            membership = await joiner.join(request.options.join_timeout, interrupts.first)
+            site = await _settle_in(request, environ, journal, interrupts, joiner, membership, undo)
+            cause = await work(Launcher(site))
+        except Refusal as refusal:
+            cause, status = refusal.finding, refusal.status
+        if not cause:
+            return 0
+        journal.fail(cause)
+    return 128 + interrupts.first.result() if interrupts.first.done() else status
+
+
+async def _settle_in(
+    request: Request,
+    environ: Mapping[str, str],
+    journal: Journal,
+    interrupts: Interrupts,
+    joiner: Joiner,
+    membership: Membership,
+    undo: contextlib.AsyncExitStack,
+) -> Site:
+    plan = membership.plan
+    journal.ignore = plan.policy.ignore
+    journal.keep("plan.json", plan)
+    if len(plan.members) > 1:
+        size = f"{words.counted(len(plan.members), 'node')}, {words.counted(plan.world, 'rank')}"
+        journal.tell(f"{size}; this is node {membership.node}, with {words.ranks(plan.members[membership.node].ranks)}")
+    session = Session(membership, journal)
+    undo.push_async_callback(session.close)
+
+    def pass_on(received: "asyncio.Future[signal.Signals]") -> None:
+        session.leave(launchers.interrupted(session.member.host, received.result().name), received.result().name)
+
+    interrupts.first.add_done_callback(pass_on)
+    guard = Guard(_will(request, journal, joiner, membership))
+    undo.callback(guard.close)
+    scratch = undo.enter_context(private_folder())
+    guard.remove_later(os.fspath(scratch))
+    await undo.enter_async_context(open_desk(scratch, session.member.host, journal, session.status))
+    if joiner.listener and not request.agent_store:
+        joiner.listener.close()  # Rank 0 hosts the store.
+    return Site(request, environ, session, interrupts, guard, scratch, joiner.listener if request.agent_store else None)
+
+
+def _card(request: Request) -> Card:
+    program, job = request.program, request.options.job_id
+    script = os.path.basename(program.target) if program else ""
+    return Card(
+        nonce=os.urandom(8).hex(),
+        host=socket.gethostname(),
+        shape=request.shape,
+        policy=request.options.policy,
+        job=digest(job),
+        script=digest(script),
+        identity=digest(script, list(program.arguments) if program else [], request.shape.nodes.value, job),
+    )
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _will(request: Request, journal: Journal, joiner: Joiner, membership: Membership) -> Will:
+    member, control = membership.plan.members[membership.node], joiner.coordinator and joiner.coordinator.control
+    return Will(
+        cause=launchers.died(member.host, member.ranks),
+        run_dir=os.fspath(journal.folder.path),
+        node_name=journal.folder.own.name,
+        on_finding=request.options.on_finding,
+        cwd=os.getcwd(),
+        node=membership.node,
+        nodes=len(membership.plan.members),
+        key=membership.key,
+        main_address=membership.link.peer,
+        control_port=membership.plan.control_port,
+        control_descriptor=control.fileno() if control else None,
+    )
+
+
+def _allow_files(nodes: int) -> None:
+    """The coordinator holds a socket for each node, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 2 * nodes + SPARE_FILES and nodes > 1:
+        wanted = 2 * nodes + SPARE_FILES
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,0 +1,42 @@
+"""`rankcall launch`, and the same under the names of the three launchers."""
+
+import os
+from functools import partial
+
+from rankcall.agent import life
+from rankcall.agent.launcher import train
+from rankcall.config.reader import peek_run_dir, read_request
+from rankcall.model.finding import Refusal
+from rankcall.model.request import Dialect, Options
+
+
+def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: str | None = None) -> int:
+    """`command` names one that takes the flags of `launch` and needs no script, such as `check`."""
+    environ = dict(os.environ)
+    try:
+        request = read_request(
+            dialect, argv, environ, _count_devices, needs_program=not command, prog=command and f"rankcall {command}"
+        )
+    except Refusal as refusal:
+        options = Options(run_dir=peek_run_dir(argv, environ), on_finding=environ.get("RANKCALL_ON_FINDING"))
+        journal = life.open_journal(options, environ, "refused", argv)
+        journal.fail(refusal.finding)
+        journal.close()
+        return refusal.status
+    if request.options.dry_run:
+        from rankcall.cli import dry_run
+
+        return dry_run.show(request, environ)
+    return life.run(request, environ, work)
+
+
+def _count_devices(python: str) -> int:
+    from rankcall.collect.devices import count_devices
+
+    return count_devices(python, os.environ)
+
+
+launch = partial(start, "launch")
+accelerate = partial(start, "accelerate")
+torchrun = partial(start, "torchrun")
+deepspeed = partial(start, "deepspeed")

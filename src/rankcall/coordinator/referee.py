@@ -1,0 +1,220 @@
+"""A job after its roll call, as a state machine: it hears the nodes, looks at their ranks, and gives one verdict."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from rankcall.coordinator.actions import EVERYONE, Send
+from rankcall.coordinator.contact import Contact
+from rankcall.coordinator.watchdog import Watchdog
+from rankcall.diagnose import launchers
+from rankcall.diagnose.verdict import weigh
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding, Severity
+from rankcall.model.plan import Plan
+from rankcall.model.ranks import Absence, RankView, Scene
+from rankcall.wire import messages
+from rankcall.wire.messages import Evidence, Look, Message, Notice, Over, Start, Stop
+
+SETTLE = 0.25  # After the first failure, so that ranks that fail alike are named together.
+LOOK_PATIENCE = 2.5
+LOOK_AGAIN = 0.25
+# While only bystanders have failed, the cause may still show: a core dump in progress, a dead launcher's guardian.
+PATIENCE = {Code.CAUSE_UNKNOWN: 3.5, Code.NODE_LOST: 1.5}
+RESTART_PATIENCE = 15.0
+MOST_SUSPECTS = 200
+MOST_RANKS_SHARED = 64  # Beyond this the evidence stays with the judge: sending it to all would grow quadratically.
+# Starting again would end the same way.
+SETTINGS_ERRORS = {
+    Code.CONFIG_INVALID, Code.CONFIG_CONFLICT, Code.CONFIG_MISMATCH, Code.PORT_IN_USE, Code.WRONG_INTERFACE,
+    Code.GPU_DUPLICATE, Code.SHM_TOO_SMALL, Code.VERSION_MISMATCH,
+}  # fmt: skip
+
+
+@dataclass
+class _Look:
+    number: int
+    began: float
+    awaited: set[int]
+    views: dict[int, Sequence[RankView]] = field(default_factory=dict)
+
+
+@dataclass
+class _Attempt:
+    number: int
+    watchdog: Watchdog
+    failed: list[int] = field(default_factory=list)  # Ranks, in the order that we heard of them.
+    failed_at: float = 0
+    weigh_at: float = 0
+    finished: dict[int, Sequence[RankView]] = field(default_factory=dict)
+    ready: set[int] = field(default_factory=set)  # For the next attempt.
+    stop: Stop | None = None
+    over: bool = False
+
+
+class Referee:
+    """The main node's referee hears all nodes. A node that has lost the main node runs one that hears only itself.
+
+    `linger` is how long the ranks of a node out of reach may still need `judge`, the node that runs this referee.
+    """
+
+    def __init__(
+        self, plan: Plan, judge: int, linked: Iterable[int], now: float, describe: Callable[[Scene], str], linger: float
+    ) -> None:
+        self._plan, self._judge, self._describe, self._linger = plan, judge, describe, linger
+        self._nodes = frozenset(range(len(plan.members)))
+        self._contact = Contact(plan, linked, now)
+        self._attempt = _Attempt(0, Watchdog(plan.policy))
+        self._look: _Look | None = None
+        self._looks = 0
+        self._curious: set[int] = set()
+        self._suspects: dict[object, Finding] = {}
+
+    def resume(self, attempt: int, suspects: Iterable[Finding]) -> None:
+        """Takes up a job that another referee began."""
+        self._attempt = _Attempt(attempt, Watchdog(self._plan.policy))
+        self._remember(suspects)
+
+    def heard(self, node: int, message: Message, now: float) -> list[Send]:
+        self._contact.heard(node, now)
+        attempt = self._attempt
+        match message:
+            case messages.Beat(attempt.number, pulses):
+                attempt.watchdog.heard(pulses, now)
+            case messages.Notice(findings):
+                # A node may repeat itself or flood us; the others hear each notice once.
+                fresh = self._remember(finding for finding in findings if not finding.is_error)
+                return [Send(EVERYONE, Notice(fresh))] if fresh else []
+            case messages.Parcel(to, step, content) if self._judge in (node, to):
+                return [Send(to, messages.Parcel(node, step, content))]
+            case messages.Failing(attempt.number, rank):
+                if not attempt.failed:
+                    attempt.failed_at, attempt.weigh_at, self._look = now, now + SETTLE, None
+                if len(attempt.failed) < self._plan.world:
+                    attempt.failed.append(rank)
+            case messages.Views(number, views) if self._look and self._look.number == number:
+                self._look.views[node] = self._own(node, views)
+                self._look.awaited.discard(node)
+                return [] if self._look.awaited else self._conclude(self._look, now)
+            case messages.Finished(attempt.number, views):
+                attempt.finished[node] = self._own(node, views)
+                return self._close(now) if len(attempt.finished) == len(self._nodes) else []
+            case messages.Ready(number) if number == attempt.number + 1:
+                attempt.ready.add(node)
+                return self._restart(now) if attempt.ready == self._nodes else []
+            case messages.Leaving(cause, signal) if not (attempt.stop and attempt.stop.final):
+                attempt.stop = Stop(cause.at(Severity.ERROR), attempt.number, True, signal)
+                return [Send(EVERYONE, attempt.stop)]
+            case messages.Status():
+                self._curious.add(node)
+        return []
+
+    def rejoined(self, node: int, now: float) -> list[Send]:
+        """What a node may have missed while its link was down."""
+        self._contact.heard(node, now)
+        attempt = self._attempt
+        missed = [messages.Beat(), Start(attempt.number), attempt.stop, Over(attempt.number) if attempt.over else None]
+        return [Send(node, message) for message in missed if message]
+
+    def lost(self, node: int) -> None:
+        self._contact.lost(node)
+
+    def tick(self, now: float) -> list[Send]:
+        attempt = self._attempt
+        notices = self._contact.tick(now, attempt.finished)
+        if not (attempt.stop or attempt.failed or attempt.over):
+            notices += attempt.watchdog.remarks(now)
+        sends = [Send(EVERYONE, Notice(notices))] if notices and not attempt.stop else []
+        if look := self._look:
+            if look.awaited <= self._contact.absent or now - look.began > LOOK_PATIENCE:
+                sends += self._conclude(look, now)
+        elif self._wants_look(now):
+            self._looks += 1
+            self._look = _Look(self._looks, now, set(self._nodes - self._contact.absent - attempt.finished.keys()))
+            sends += [Send(node, Look(self._looks)) for node in self._look.awaited]
+        return sends + self._close(now) + (self._restart(now) if attempt.ready else [])
+
+    def _wants_look(self, now: float) -> bool:
+        attempt = self._attempt
+        if self._curious or attempt.stop or attempt.over:
+            return bool(self._curious)
+        return now >= attempt.weigh_at if attempt.failed else attempt.watchdog.wants_look(now)
+
+    def _conclude(self, look: _Look, now: float) -> list[Send]:
+        self._look, attempt = None, self._attempt
+        scene = self._scene(look)
+        table = self._describe(scene) if self._curious else ""
+        sends = [Send(node, messages.Status(table)) for node in self._curious]
+        self._curious.clear()
+        if attempt.stop or attempt.over:
+            return sends
+        if not attempt.failed:
+            return sends + self._announce(attempt.watchdog.judge(scene, now), scene)
+        cause = weigh(scene, attempt.failed)
+        if now - attempt.failed_at < PATIENCE.get(cause.code, 0):
+            attempt.weigh_at = now + LOOK_AGAIN
+            return sends
+        if cause.code in self._plan.policy.ignore:  # The run has failed, but the other ranks may go on.
+            attempt.stop = Stop(cause, attempt.number, final=False, signal="")
+            return [*sends, Send(EVERYONE, attempt.stop)]
+        return sends + self._announce([cause], scene)
+
+    def _announce(self, findings: Sequence[Finding], scene: Scene) -> list[Send]:
+        findings = [finding for finding in findings if finding.code not in self._plan.policy.ignore]
+        if not findings:
+            return []
+        sends = [Send(EVERYONE if scene.world <= MOST_RANKS_SHARED else self._judge, Evidence(scene))]
+        if notices := [finding for finding in findings if not finding.is_error]:
+            sends.append(Send(EVERYONE, Notice(notices)))
+        if cause := next((finding for finding in findings if finding.is_error), None):
+            final = cause.code in SETTINGS_ERRORS or bool(self._contact.closed)
+            self._attempt.stop = Stop(cause, self._attempt.number, final)
+            sends.append(Send(EVERYONE, self._attempt.stop))
+        return sends
+
+    def _scene(self, look: _Look) -> Scene:
+        views = look.views | self._attempt.finished
+        absent = [
+            Absence(member.host, list(member.ranks), node in self._contact.closed)
+            for node, member in enumerate(self._plan.members)
+            if node not in views
+        ]
+        ranks = [view for node in sorted(views) for view in views[node]]
+        suspects = [finding for finding in self._suspects.values() if finding.severity is Severity.WARNING]
+        return Scene(world=self._plan.world, ranks=ranks, absent=absent, suspects=suspects)
+
+    def _close(self, now: float) -> list[Send]:
+        """Ends the attempt once no node's ranks can need the store any more."""
+        attempt = self._attempt
+        if attempt.over or (attempt.failed and not attempt.stop):
+            return []
+        linger = 0 if attempt.stop else self._linger
+        for node in self._nodes - attempt.finished.keys():
+            if node not in self._contact.absent or self._contact.silent_for(node, now) < linger:
+                return []
+        attempt.over = True
+        return [Send(EVERYONE, Over(attempt.number))]
+
+    def _restart(self, now: float) -> list[Send]:
+        attempt = self._attempt
+        if attempt.stop and attempt.stop.final:
+            return []
+        if attempt.ready == self._nodes:
+            self._attempt, self._look = _Attempt(attempt.number + 1, Watchdog(self._plan.policy)), None
+            return [Send(EVERYONE, Start(self._attempt.number))]
+        if gone := [node for node in self._contact.absent if self._contact.silent_for(node, now) > RESTART_PATIENCE]:
+            attempt.stop = Stop(launchers.cannot_restart(self._contact.hosts(gone)), attempt.number)
+            return [Send(EVERYONE, attempt.stop)]
+        return []
+
+    def _remember(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Keeps notices as suspects, and returns those that are new."""
+        fresh = []
+        for finding in findings:
+            if finding.key not in self._suspects and len(self._suspects) < MOST_SUSPECTS:
+                self._suspects[finding.key] = finding
+                fresh.append(finding)
+        return fresh
+
+    def _own(self, node: int, views: Sequence[RankView]) -> list[RankView]:
+        ranks = self._plan.members[node].ranks
+        return [view for view in views if view.rank in ranks]

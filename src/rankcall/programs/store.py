@@ -1,0 +1,34 @@
+"""Hosts torch's store on a listening socket inherited from the agent, until it is killed.
+
+Usage: python store.py DESCRIPTOR. It prints one line: `ready`, or why not.
+"""
+
+import os
+import signal
+import socket
+import sys
+
+
+def main() -> None:
+    # The agent ends us after the ranks, which may need the store to save when a scheduler signals everything.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What torch prints is not our answer.
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        from torch.distributed import TCPStore
+
+        port = listener.getsockname()[1]
+        store = TCPStore("localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno())
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}".splitlines()[0], file=answer, flush=True)
+        return
+    print("ready", file=answer, flush=True)
+    while store:
+        signal.pause()
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # This folder's files must not stand in for modules of the same name.
+    main()
