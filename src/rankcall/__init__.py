@@ -1,3 +1,44 @@
-"""rankcall: distributed PyTorch training that either trains or says why it cannot."""
+"""rankcall: distributed PyTorch training that either trains or says why it cannot.
+
+The training API has Accelerate's names. They load on first use, because the launcher imports this package too and
+must not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from rankcall.accelerator import Accelerator as Accelerator
+    from rankcall.data_loader import skip_first_batches as skip_first_batches
+    from rankcall.launchers import debug_launcher as debug_launcher
+    from rankcall.launchers import notebook_launcher as notebook_launcher
+    from rankcall.state import PartialState as PartialState
+    from rankcall.utils import *  # noqa: F403
+
+_NAMES = {
+    "accelerator": "Accelerator",
+    "data_loader": "skip_first_batches",
+    "launchers": "debug_launcher notebook_launcher",
+    "state": "PartialState",
+    "utils": (
+        "AutocastKwargs DataLoaderConfiguration DDPCommunicationHookType DeepSpeedPlugin DistributedDataParallelKwargs "
+        "DistributedType FullyShardedDataParallelPlugin GradScalerKwargs InitProcessGroupKwargs ProfileKwargs "
+        "find_executable_batch_size is_rich_available synchronize_rng_states"
+    ),
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+_MODULES = (*_NAMES, "logging", "optimizer", "scheduler", "tracking")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    return import_module(f"{__name__}.train.refused").missing_names(__name__)(name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,1 @@
+"""The training API: `Accelerator` and what stands behind it. Scripts import it from `rankcall` and `rankcall.utils`."""

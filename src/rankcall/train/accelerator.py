@@ -1,0 +1,292 @@
+"""The `Accelerator`: Accelerate's verbs, each handed to the object that does the work."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from rankcall.train import collectives, environment, models, refused
+from rankcall.train.accumulation import GradientState
+from rankcall.train.checkpoint.checkpointer import Checkpointer
+from rankcall.train.data.prepare import skip_first_batches
+from rankcall.train.errors import warn
+from rankcall.train.forwarding import Forwarded
+from rankcall.train.memory import release_memory
+from rankcall.train.precision import Precision
+from rankcall.train.preparation import Preparer
+from rankcall.train.prepared import Prepared
+from rankcall.train.processes import Processes
+from rankcall.train.profiling import profile
+from rankcall.train.refused import Refused
+from rankcall.train.saving import Saving
+from rankcall.train.settings.deepspeed import DeepSpeedPlugin
+from rankcall.train.settings.enums import DistributedType
+from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
+from rankcall.train.settings.handlers import Handlers, wrong_class
+from rankcall.train.settings.options import (
+    DataLoaderConfiguration,
+    GradientAccumulationPlugin,
+    KwargsHandler,
+    PathLike,
+    ProfileKwargs,
+    ProjectConfiguration,
+    TorchDynamoPlugin,
+)
+from rankcall.train.state import AcceleratorState
+from rankcall.train.stepping import Stepping
+from rankcall.train.strategies import choose_strategy
+from rankcall.train.tracking import Trackers
+from rankcall.train.watchdog import announce
+
+
+class Accelerator(Processes, Stepping, Saving):
+    """Runs one training loop on one process, DDP, FSDP2 or DeepSpeed, as the launcher or the plugins say."""
+
+    num_processes = Forwarded[int]("state")
+    process_index = Forwarded[int]("state")
+    local_process_index = Forwarded[int]("state")
+    backend = Forwarded[str | None]("state")
+    device = Forwarded[torch.device]("state")
+    distributed_type = Forwarded[DistributedType]("state")
+    deepspeed_plugin = Forwarded[DeepSpeedPlugin | None]("state")
+    is_fsdp2 = Forwarded[bool]("state")
+    is_composable_parallelism_enabled = Forwarded[bool]("state", "is_fsdp2")
+
+    dataloader_config = Forwarded[DataLoaderConfiguration]("_prepared", "loader_options")
+    split_batches = Forwarded[bool]("dataloader_config")
+    dispatch_batches = Forwarded[bool | None]("dataloader_config")
+    even_batches = Forwarded[bool]("dataloader_config")
+    use_seedable_sampler = Forwarded[bool]("dataloader_config")
+    non_blocking = Forwarded[bool]("dataloader_config")
+    use_stateful_dataloader = Forwarded[bool]("dataloader_config")
+    device_placement = Forwarded[bool]("_preparer")
+    rng_types = Forwarded[list[str]]("_preparer")
+    step_scheduler_with_optimizer = Forwarded[bool]("_preparer")
+    trackers = Forwarded[list[Any]]("_trackers", "started")
+    log_with = Forwarded[list[Any]]("_trackers", "chosen")
+
+    parallelism_config = None
+    torch_device_mesh = None
+    tensor_parallel_rank = Refused(refused.PARALLELISM)
+    pipeline_parallel_rank = Refused(refused.PARALLELISM)
+    context_parallel_rank = Refused(refused.PARALLELISM)
+    data_parallel_rank = Refused("Every rank is a data-parallel rank: use `process_index`.")
+    data_parallel_shard_rank = Refused("Every rank is a data-parallel rank: use `process_index`.")
+    maybe_context_parallel = Refused(refused.PARALLELISM)
+    deepspeed_ulysses_dl_adapter = Refused(refused.PARALLELISM)
+    lomo_backward = Refused(refused.LOMO)
+
+    def __init__(
+        self,
+        device_placement: bool = True,
+        split_batches: bool | None = None,
+        mixed_precision: str | None = None,
+        gradient_accumulation_steps: int = 1,
+        cpu: bool = False,
+        dataloader_config: DataLoaderConfiguration | None = None,
+        deepspeed_plugin: DeepSpeedPlugin | None = None,
+        fsdp_plugin: FullyShardedDataParallelPlugin | None = None,
+        torch_tp_plugin: None = None,
+        megatron_lm_plugin: None = None,
+        rng_types: Sequence[str] | None = None,
+        log_with: Any = None,
+        project_dir: PathLike | None = None,
+        project_config: ProjectConfiguration | None = None,
+        gradient_accumulation_plugin: GradientAccumulationPlugin | None = None,
+        step_scheduler_with_optimizer: bool = True,
+        kwargs_handlers: Sequence[KwargsHandler] | None = None,
+        dynamo_backend: str | None = None,
+        dynamo_plugin: TorchDynamoPlugin | None = None,
+        deepspeed_plugins: DeepSpeedPlugin | None = None,
+        parallelism_config: None = None,
+    ) -> None:
+        _check_arguments(locals())
+        self._handlers = Handlers.sort(kwargs_handlers or ())
+        self.state = AcceleratorState.configure(
+            cpu,
+            self._handlers.process_group.to_kwargs(),
+            mixed_precision,
+            TorchDynamoPlugin(backend=dynamo_backend) if dynamo_backend else dynamo_plugin,
+            fsdp_plugin,
+            deepspeed_plugin or deepspeed_plugins,
+        )
+        self.gradient_state = GradientState(_accumulation(gradient_accumulation_steps, gradient_accumulation_plugin))
+        project = project_config or ProjectConfiguration()
+        if project.project_dir is None:
+            project.set_directories(project_dir)
+        loader_options = dataloader_config or DataLoaderConfiguration()
+        if split_batches is not None:
+            loader_options = replace(loader_options, split_batches=split_batches)
+
+        engine_casts = self.deepspeed_plugin is not None
+        self._precision = Precision(self.state.mixed_precision, self.device, self._handlers, engine_casts)
+        self._strategy = choose_strategy(self.state, self._precision, self._handlers, project)
+        self._prepared = Prepared(loader_options)
+        kinds = ["generator"] if rng_types is None else list(rng_types)
+        self._preparer = Preparer(
+            self._strategy, self._prepared, device_placement, kinds, step_scheduler_with_optimizer
+        )
+        self._checkpointer = Checkpointer(self._strategy, self._prepared, project)
+        self._trackers = Trackers(log_with, project.logging_dir)
+        self._triggered = False
+        if self.state.dynamo_plugin.enabled and self.mixed_precision == "no" and self.device.type == "cuda":
+            torch.backends.cuda.matmul.allow_tf32 = True  # As Accelerate does for a compiled fp32 model.
+
+    @property
+    def multi_device(self) -> bool:
+        """Whether this is DDP on several accelerators."""
+        return self.use_distributed and self.device.type != "cpu" and self._strategy.holds_whole_weights
+
+    @property
+    def fp8_backend(self) -> str:
+        return "AO" if self.mixed_precision == "fp8" else "NO"
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        """Ready loaders, models, optimizers and schedulers, and return them in order. Anything else passes through."""
+        results = self._preparer.prepare_all(args, device_placement)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """With `evaluation_mode` the model gets the device, precision and compilation, but is not distributed."""
+        if not evaluation_mode:
+            return self.prepare(model, device_placement=[device_placement])
+        return self._preparer.model(model, device_placement, train=False)
+
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader[Any],
+        device_placement: bool | None = None,
+        slice_fn_for_dispatch: Callable[..., Any] | None = None,
+    ) -> DataLoader[Any]:
+        with announce("prepare"):
+            return self._preparer.loader(data_loader, device_placement, slice_fn_for_dispatch)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        return self.prepare(optimizer, device_placement=[device_placement])
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Unlike `prepare`, this also takes a scheduler that is not one of torch's."""
+        return self._preparer.scheduler(scheduler)
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        """The model without DDP or DeepSpeed around it."""
+        return models.extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
+
+    def verify_device_map(self, model: nn.Module) -> bool:
+        """Whether `device_map` has spread the model over several devices."""
+        return models.spans_devices(model)
+
+    def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
+        """A loader that starts `num_batches` later, for the epoch that a checkpoint interrupted."""
+        return skip_first_batches(dataloader, num_batches)
+
+    def free_memory(self, *objects: Any) -> list[None]:
+        """Forget all that was prepared. Returns a None for each object, to assign over it."""
+        self._strategy.release()
+        self._prepared.clear()
+        return release_memory(*objects)
+
+    clear = free_memory
+
+    def gather(self, tensor: Any) -> Any:
+        """Every rank's tensors, joined along the first dimension."""
+        return collectives.gather(tensor)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Gather one row or object for each sample, without the samples that filled up the last batch."""
+        return collectives.gather_for_metrics(input_data, self.gradient_state.remainder, use_gather_object)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """The `sum`, `mean`, `max` or `min` over ranks."""
+        return collectives.reduce(tensor, reduction, scale)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: Any = 0, pad_first: bool = False) -> Any:
+        """Pad along `dim` to the greatest size that any rank has."""
+        return collectives.pad_across_processes(tensor, dim, pad_index, pad_first)
+
+    def set_trigger(self) -> None:
+        """Make the next `check_trigger` true on every rank, for example to stop early."""
+        self._triggered = True
+
+    def check_trigger(self) -> bool:
+        """Whether any rank has called `set_trigger` since the last check. Call it on every rank."""
+        own, self._triggered = self._triggered, False
+        with announce("check_trigger"):
+            return bool(self.reduce(torch.tensor(int(own), device=self.device)))
+
+    def init_trackers(
+        self, project_name: str, config: Mapping[str, Any] | None = None, init_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """Start the trackers of `log_with` on rank 0. `init_kwargs` holds each tracker's options under its name."""
+        self._trackers.start(project_name, config, init_kwargs or {})
+
+    def log(
+        self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self._trackers.log(values, step, log_kwargs or {})
+
+    def get_tracker(self, name: str, unwrap: bool = False) -> Any:
+        """A started tracker or, with `unwrap`, its service's own object. Other ranks than 0 get an idle one."""
+        return self._trackers.find(name, unwrap)
+
+    def profile(self, profile_handler: ProfileKwargs | None = None) -> AbstractContextManager[Any]:
+        """Run the block under torch's profiler."""
+        return profile(profile_handler or self._handlers.profile, self.process_index)
+
+    def end_training(self) -> None:
+        """Finish the trackers and leave the process group."""
+        self._trackers.finish()
+        self.state.destroy_process_group()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
+        """An object that holds the Accelerator can be copied without copying all that was prepared."""
+        return self
+
+
+_REFUSED_ARGUMENTS = {
+    "torch_tp_plugin": refused.PARALLELISM,
+    "parallelism_config": refused.PARALLELISM,
+    "megatron_lm_plugin": refused.MEGATRON,
+}
+_ARGUMENT_CLASSES = {
+    "dataloader_config": DataLoaderConfiguration,
+    "deepspeed_plugin": DeepSpeedPlugin,
+    "deepspeed_plugins": DeepSpeedPlugin,
+    "dynamo_plugin": TorchDynamoPlugin,
+    "fsdp_plugin": FullyShardedDataParallelPlugin,
+    "gradient_accumulation_plugin": GradientAccumulationPlugin,
+    "project_config": ProjectConfiguration,
+}
+_ALTERNATIVES = (("dynamo_backend", "dynamo_plugin"), ("deepspeed_plugin", "deepspeed_plugins"))
+
+
+def _check_arguments(arguments: dict[str, Any]) -> None:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name, value in given.items():
+        if name in _REFUSED_ARGUMENTS:
+            refused.refuse(f"`{name}`", _REFUSED_ARGUMENTS[name])
+        if name.startswith("deepspeed") and isinstance(value, dict):
+            refused.refuse("several DeepSpeed plugins", refused.ONE_ENGINE)
+        if not isinstance(value, _ARGUMENT_CLASSES.get(name, object)):
+            raise wrong_class(name, value, f"a {_ARGUMENT_CLASSES[name].__name__}")
+    for first, second in _ALTERNATIVES:
+        if first in given and second in given:
+            raise ValueError(f"Both {first} and {second} are given. Keep one.")
+
+
+def _accumulation(steps: int, plugin: GradientAccumulationPlugin | None) -> GradientAccumulationPlugin:
+    if plugin is not None:
+        if steps != 1:
+            raise ValueError("Both gradient_accumulation_steps and gradient_accumulation_plugin are given. Keep one.")
+        return plugin
+    variable = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
+    launched = steps if environment.text(variable) == "auto" else environment.integer(variable, steps)
+    if steps not in (1, launched):
+        warn(f"gradient_accumulation_steps is {launched} from the launcher, which beats the script's {steps}.")
+    return GradientAccumulationPlugin(num_steps=launched)

@@ -1,0 +1,1 @@
+"""What is saved, and how a save survives a kill or a full disk."""

@@ -1,0 +1,103 @@
+"""A loader that only rank 0 reads. It sends each rank its batch."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch.distributed as dist
+
+from rankcall.train import seeds
+from rankcall.train.data.bookmark import Bookmark
+from rankcall.train.data.loader import DataLoaderShard, Delivery, Step
+from rankcall.train.nested import concatenate, count_rows, find_batch_size, map_tensors, slice_tensors
+from rankcall.train.state import PartialState
+from rankcall.train.watchdog import announce
+
+
+class DataLoaderDispatcher(DataLoaderShard):
+    """Each step takes one batch for each rank or, with `split_batches`, one batch for all."""
+
+    def __init__(
+        self,
+        delivery: Delivery,
+        split_batches: bool,
+        drop_short_round: bool,
+        slice_fn: Callable[..., Any] | None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(delivery, **arguments)
+        self.ranks = PartialState().num_processes
+        self.reads_per_step = 1 if split_batches else self.ranks
+        self.drop_short_round = drop_short_round
+        self.slice_fn = slice_fn
+
+    def _steps_per_epoch(self) -> int:
+        rounds, left = divmod(super()._steps_per_epoch(), self.reads_per_step)
+        return rounds + (left > 0 and not self.drop_short_round)
+
+    def _group(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while group := list(islice(batches, self.reads_per_step)):
+            if len(group) == self.reads_per_step or not self.drop_short_round:
+                yield group
+
+    def _steps(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[Step]:
+        if PartialState().is_main_process:
+            rounds = self._deal(mark, saved)
+        else:
+            rounds = iter(())
+            if saved is None:
+                seeds.draw_seed()  # Opening a DataLoader draws one, and under Accelerate every rank opens it.
+        while (step := self._hand_out(rounds)) is not None:
+            yield step
+            if step[1]:
+                return
+
+    def _hand_out(self, rounds: Iterator[list[Step]]) -> Step | None:
+        try:
+            steps = next(rounds, None)
+        except Exception as error:
+            # The others would wait for a batch that never comes.
+            self._scatter([f"{type(error).__name__}: {error}"] * self.ranks)
+            raise
+        step: Step | str | None = self._scatter(steps or [None] * self.ranks)
+        if isinstance(step, str):
+            raise RuntimeError(f"Rank 0 reads the data for all ranks, and it failed with {step}")
+        return step
+
+    def _scatter(self, messages: list[Any]) -> Any:
+        if self.ranks == 1:
+            return messages[0]
+        received = [None]
+        with announce("next(dataloader)"):
+            dist.scatter_object_list(received, messages if dist.get_rank() == 0 else None)
+        return received[0]
+
+    def _deal(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[list[Step]]:
+        first = None
+        for batches, last in self._read_ahead(mark, saved):
+            first = first or batches
+            sizes = [count_rows(batch) for batch in batches]
+            rows = sum(size or 0 for size in sizes)
+            if len(batches) != self.ranks or len(set(sizes)) > 1 or self.slice_fn:
+                batches = self._share_evenly(batches, first)
+            if self.ranks > 1:
+                # A pickled tensor takes its whole storage along, and would come back on rank 0's device.
+                batches = [map_tensors(lambda tensor: tensor.to("cpu", copy=True), batch) for batch in batches]
+            yield [(batch, last, rows if last or rows % self.ranks else -1) for batch in batches]
+
+    def _share_evenly(self, batches: list[Any], first: list[Any]) -> list[Any]:
+        """Join the batches, fill up from the first that were read, and cut one equal part for each rank."""
+        cut = self.slice_fn or slice_tensors
+        try:
+            joined = concatenate(batches)
+            size = -(-find_batch_size(joined) // self.ranks)
+            while find_batch_size(joined) < size * self.ranks:
+                spare = cut(concatenate(first), slice(0, self.ranks), process_index=0, num_processes=self.ranks)
+                joined = concatenate([joined, spare])
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RuntimeError(
+                f"These batches must be joined to be shared evenly, and cannot be: {error} Use tensors that differ "
+                "only in their first dimension, or set drop_last=True, or set dispatch_batches=False."
+            ) from error
+        parts = (slice(rank * size, (rank + 1) * size) for rank in range(self.ranks))
+        return [cut(joined, part, process_index=rank, num_processes=self.ranks) for rank, part in enumerate(parts)]

@@ -1,0 +1,242 @@
+"""The loader that `prepare` returns."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from rankcall.train import seeds
+from rankcall.train.accumulation import GradientState
+from rankcall.train.availability import require
+from rankcall.train.data.bookmark import Bookmark, Progress
+from rankcall.train.data.samplers import Skipping
+from rankcall.train.nested import send_to_device
+from rankcall.train.watchdog import announce
+
+_CARRIED_OVER = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order",)
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+    "in_order",
+]
+_END = object()
+
+Step = tuple[Any, bool, int]
+"""A batch, whether it is the last, and the loader's `remainder` for it."""
+
+
+def arguments_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The arguments that build this loader again."""
+    arguments = {name: getattr(loader, name) for name in ("dataset", *_CARRIED_OVER)}
+    if isinstance(loader.dataset, IterableDataset):
+        return arguments | {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    if loader.batch_sampler is None:
+        return arguments | {"sampler": loader.sampler, "batch_size": None}
+    return arguments | {"batch_sampler": loader.batch_sampler}
+
+
+def without_first(loader: DataLoader[Any], count: int, then: Callable[[], None] | None = None) -> DataLoader[Any]:
+    """A plain loader over a map-style data set that skips `count` batches without loading them."""
+    arguments = arguments_of(loader)
+    key = "batch_sampler" if "batch_sampler" in arguments else "sampler"
+    return DataLoader(**arguments | {key: Skipping(arguments[key], count, then)})
+
+
+@dataclass
+class Delivery:
+    """How a prepared loader behaves, beyond what a DataLoader knows."""
+
+    device: torch.device | None = None
+    non_blocking: bool = False
+    stateful: bool = False
+    total_batch_size: int | None = None
+    total_samples: int | None = None
+    """None if unknown, or if the last samples are dropped."""
+    shard: Any = None
+    """The sampler or data set that picks this rank's samples."""
+    generators: dict[str, torch.Generator] = field(default_factory=dict)
+    """All that the loader draws from. That of the `sampler` is the one that ranks synchronize."""
+    rng_types: list[str] = field(default_factory=list)
+
+
+class DataLoaderShard(DataLoader[Any]):
+    """Yields this rank's batches on its device. It reads one batch ahead, to know which is the last."""
+
+    reads_per_step = 1
+
+    def __init__(self, delivery: Delivery, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.delivery = delivery
+        self.progress = Progress()
+        self.skip_batches = 0
+        self.end_of_dataloader = False
+        self.remainder = -1
+        self._stream: Any = None
+        if delivery.stateful and isinstance(self.dataset, IterableDataset):
+            stateful = require("torchdata.stateful_dataloader", "use_stateful_dataloader with an iterable data set")
+            self._stream = stateful.StatefulDataLoader(**arguments)
+
+    @property
+    def total_batch_size(self) -> int | None:
+        return self.delivery.total_batch_size
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(getattr(self.delivery.shard, "dataset", self.dataset))  # type: ignore[arg-type]
+
+    @property
+    def use_stateful_dataloader(self) -> bool:
+        return self.delivery.stateful
+
+    @property
+    def iteration(self) -> int:
+        return self.progress.now.epoch
+
+    def __len__(self) -> int:
+        return max(0, self._steps_per_epoch() - self.skip_batches)
+
+    def _steps_per_epoch(self) -> int:
+        return super().__len__()
+
+    def skipping(self, count: int) -> "DataLoaderShard":
+        """A view that starts each epoch `count` batches later."""
+        view = copy.copy(self)
+        view.skip_batches += count
+        return view
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the samplers and the data set. The loader does this by itself at the start of each loop."""
+        if epoch != self.progress.now.epoch:
+            self.progress.now = Bookmark(epoch, previous_length=self.progress.now.previous_length)
+        layer: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
+        layers = [self.dataset]
+        while layer is not None and not any(layer is seen for seen in layers):
+            layers.append(layer)
+            layer = getattr(layer, "batch_sampler", getattr(layer, "sampler", None))
+        for layer in layers:
+            if hasattr(layer, "set_epoch"):
+                layer.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self.progress.now
+        if self.progress.at_last_batch:
+            now = Bookmark(now.epoch + 1, previous_length=now.position)
+        return vars(replace(now, generators=self._generator_states()))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """The next loop deals the saved epoch again. A stateful loader also skips what was handed out."""
+        saved = Bookmark.from_state(state_dict)
+        self.progress.now, self.progress.at_last_batch, self.progress.restored = saved, False, True
+        self._restore_generators(saved.generators)
+
+    def _restore_generators(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & self.delivery.generators.keys():
+            self.delivery.generators[name].set_state(states[name])
+
+    def _generator_states(self) -> dict[str, Any]:
+        return {name: generator.get_state() for name, generator in self.delivery.generators.items()}
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        progress, delivery, skip = self.progress, self.delivery, self.skip_batches
+        saved = progress.now if progress.restored else None
+        progress.restored = progress.at_last_batch = False
+        if saved and not saved.position and 0 < saved.previous_length <= skip:
+            return  # The script skips all of an epoch that had ended before the save.
+        if saved and delivery.stateful:
+            skip = skip or saved.position
+        if saved and not (saved.position and (skip or saved.in_loop)):
+            saved = None
+        mark = self._begin_epoch(skip, saved)
+        self.end_of_dataloader, self.remainder = False, -1
+        running = GradientState().running_loaders
+        running.append(self)
+        try:
+            for batch, last, remainder in self._steps(mark, saved):
+                mark.position += 1
+                self.end_of_dataloader, self.remainder, progress.at_last_batch = last, remainder, last
+                yield (
+                    batch if delivery.device is None else send_to_device(batch, delivery.device, delivery.non_blocking)
+                )
+        finally:
+            mark.in_loop = False
+            running.remove(self)
+        progress.now, progress.at_last_batch = Bookmark(mark.epoch + 1, previous_length=mark.position), False
+
+    def _begin_epoch(self, skip: int, saved: Bookmark | None) -> Bookmark:
+        self._restore_generators(saved.generators_at_start if saved else {})
+        # In mid-epoch the global generators are where the checkpoint put them, and must stay there.
+        kinds = [kind for kind in self.delivery.rng_types if saved is None or kind == "generator"]
+        with announce("iter(dataloader)"):
+            seeds.synchronize_rng_states(kinds, self.delivery.generators.get("sampler"))
+        self.set_epoch(self.iteration)
+        self.progress.now = Bookmark(
+            self.iteration,
+            position=skip,
+            in_loop=True,
+            generators_at_start=self._generator_states(),
+            host_at_start=saved.host_at_start if saved else seeds.host_states(),
+        )
+        return self.progress.now
+
+    def _steps(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[Step]:
+        for batch, last in self._read_ahead(mark, saved):
+            yield batch, last, self._real_samples() if last else -1
+
+    def _real_samples(self) -> int:
+        delivery = self.delivery
+        if getattr(delivery.shard, "real_samples", None):
+            return int(delivery.shard.real_samples)
+        if delivery.total_samples is None or delivery.total_batch_size is None:
+            return -1
+        return delivery.total_samples % delivery.total_batch_size
+
+    def _read_ahead(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[tuple[Any, bool]]:
+        """Each read, and whether it is the last. The bookmark keeps what is needed to repeat the read ahead."""
+        reads = self._group(self._open(mark.position)) if saved is None else self._reopen(mark.position, saved)
+        current = next(reads, _END)
+        # Copying all three states takes tens of microseconds, so after one read only those that moved are copied.
+        watched: list[str] | None = [] if self.num_workers else None
+        while current is not _END:
+            mark.host_at_next = seeds.host_states() if watched is None else seeds.host_states(watched)
+            if self._stream is not None:
+                mark.stream_at_next = copy.deepcopy(self._stream.state_dict())
+            following = next(reads, _END)
+            if watched is None:
+                watched = seeds.used_since(mark.host_at_next)
+            yield current, following is _END
+            current = following
+
+    def _reopen(self, skip: int, saved: Bookmark) -> Iterator[Any]:
+        """Start the saved epoch under the random states that it had, then put the present ones back."""
+        present, at_bookmark = seeds.host_states(), skip == saved.position
+        seeds.restore_host_states(saved.host_at_start)
+        before_read = partial(seeds.restore_host_states, saved.host_at_next if at_bookmark else {})
+        if self._stream is not None and saved.stream_at_next and at_bookmark:
+            self._stream.load_state_dict(saved.stream_at_next)
+            skip = 0
+        reads = self._group(self._open(skip, before_read))
+        first = list(islice(reads, 1))
+        seeds.restore_host_states(present)
+        return chain(first, reads)
+
+    def _open(self, skip: int, then: Callable[[], None] | None = None) -> Iterator[Any]:
+        count = skip * self.reads_per_step
+        if not isinstance(self.dataset, IterableDataset):
+            return iter(without_first(self, count, then)) if count else super().__iter__()
+        return iter(Skipping(super().__iter__() if self._stream is None else iter(self._stream), count, then))
+
+    def _group(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """What is read for each step."""
+        return batches

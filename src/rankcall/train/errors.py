@@ -1,0 +1,59 @@
+"""The errors and warnings of the training API."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Iterable
+
+_PACKAGE_FOLDER = os.path.dirname(__file__)
+
+
+class UnsupportedError(NotImplementedError):
+    """Something that Accelerate has and rankcall lacks, or that the device cannot do."""
+
+
+class DistributedOperationException(Exception):
+    """Debug mode found that the ranks gave a collective different inputs."""
+
+
+class ModelMismatchError(RuntimeError):
+    """The ranks gave `prepare` different models."""
+
+
+class CheckpointError(RuntimeError, ValueError):
+    """A save or a load failed. It has both bases because scripts catch either from Accelerate."""
+
+
+class RankcallWarning(UserWarning):
+    """The job goes on, but not quite as the script asked."""
+
+
+def warn(message: str, *, every_rank: bool = False) -> None:
+    """Warn at the script's own line; once per node, unless the matter is this rank's alone."""
+    if not every_rank and os.environ.get("LOCAL_RANK", "0") not in ("0", "-1", ""):
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame and (frame.f_code.co_filename.startswith(_PACKAGE_FOLDER) or frame.f_code.co_name == "__init__"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RankcallWarning, stacklevel=level)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 0`, or `ranks 1-3, 5`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    noun = "rank" if sum(map(len, runs)) == 1 else "ranks"
+    return f"{noun} " + ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def by_rank(descriptions: Iterable[str | None]) -> str:
+    """One indented line for each distinct description, with the ranks that share it. None is left out."""
+    ranks: dict[str, list[int]] = {}
+    for rank, description in enumerate(descriptions):
+        if description is not None:
+            ranks.setdefault(description, []).append(rank)
+    return "\n".join(f"  {name_ranks(members)}: {description}" for description, members in ranks.items())

@@ -1,0 +1,1 @@
+"""The plugins, handlers and enumerations with which a script configures an `Accelerator`."""

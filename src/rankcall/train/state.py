@@ -1,0 +1,258 @@
+"""The state of this process. All instances of each class share it, so any code can ask without being handed one."""
+
+import os
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from rankcall.train import devices, environment, group, interop, refused
+from rankcall.train.availability import require
+from rankcall.train.environment import Seat, parse_flag_from_env
+from rankcall.train.errors import warn
+from rankcall.train.processes import Processes
+from rankcall.train.refused import Refused
+from rankcall.train.settings.deepspeed import DeepSpeedPlugin
+from rankcall.train.settings.enums import DistributedType, PrecisionType
+from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
+from rankcall.train.settings.options import TorchDynamoPlugin
+
+
+class PartialState(Processes):
+    """The ranks and the device. The first instance joins the process group; `kwargs` go to `init_process_group`."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    num_processes: int
+    process_index: int
+    local_process_index: int
+    local_num_processes: int
+    backend: str | None
+    device: torch.device
+    distributed_type: DistributedType
+    debug: bool
+    fork_launched = False
+
+    def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
+        self.__dict__ = self._shared_state
+        if not self._shared_state:
+            self._start(cpu or parse_flag_from_env("ACCELERATE_USE_CPU"), kwargs)
+        elif cpu and self.device.type != "cpu":
+            raise ValueError(
+                f"cpu=True comes too late: this process already uses {self.device}. Pass it the first time."
+            )
+        elif kwargs and self.backend:
+            _warn_already_joined(kwargs)
+
+    def _start(self, cpu: bool, options: dict[str, Any]) -> None:
+        joined = group.is_joined()
+        seat = group.existing_seat() if joined else environment.find_seat()
+        device = devices.choose_device(cpu, seat.local_rank if seat else None)
+        if seat is None:
+            environment.warn_if_one_of_many()
+        elif not joined:
+            group.join(seat, device, **options)
+        elif options:
+            _warn_already_joined(options)
+        if parse_flag_from_env("ACCELERATE_CPU_AFFINITY"):
+            devices.bind_to_nearby_cores(device)
+        self.debug = parse_flag_from_env("ACCELERATE_DEBUG_MODE")
+        self.device = device
+        self._take(seat)
+
+    def _take(self, seat: Seat | None) -> None:
+        self.backend = str(dist.get_backend()) if seat else None
+        seat = seat or Seat(0, 1, 0, 1)
+        self.process_index, self.num_processes = seat.rank, seat.world_size
+        self.local_process_index, self.local_num_processes = seat.local_rank, seat.local_size
+        self.distributed_type = self.spread
+        interop.share_processes(self, self.spread.value)
+
+    @property
+    def spread(self) -> DistributedType:
+        """The `distributed_type` that this job has without FSDP or DeepSpeed."""
+        if self.backend is None:
+            return DistributedType.NO
+        return DistributedType.__members__.get(f"MULTI_{self.device.type.upper()}", DistributedType.MULTI_GPU)
+
+    def ensure_group(self) -> None:
+        """FSDP and DeepSpeed need a process group even in a lone process. This one opens no port for a store."""
+        if not group.is_joined() and self.num_processes == 1:
+            seat = Seat(0, 1, 0, 1)
+            group.join(seat, self.device, store=dist.HashStore())
+            self._take(seat)
+
+    def check_not_alone(self) -> None:
+        """A group made after this state would leave each rank training by itself."""
+        if group.is_joined() and dist.get_world_size() != self.num_processes:
+            raise RuntimeError(
+                f"The process group has {dist.get_world_size()} ranks, but the Accelerator was made before it and "
+                f"counts {self.num_processes}. Call init_process_group first, or leave that to the Accelerator."
+            )
+
+    @property
+    def initialized(self) -> bool:
+        return bool(self._shared_state)
+
+    @property
+    def default_device(self) -> torch.device:
+        """The best kind of device on this machine."""
+        return torch.device(devices.accelerator_type() or "cpu")
+
+    def set_device(self) -> None:
+        """Make this rank's device the current one, as a new thread needs."""
+        if self.device.type != "cpu" and self.device.index is not None:
+            torch.accelerator.set_device_index(self.device.index)
+
+    def destroy_process_group(self, group: Any = None) -> None:
+        if dist.is_available() and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+    @staticmethod
+    def _reset_state() -> None:
+        PartialState._shared_state.clear()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def __repr__(self) -> str:
+        return (
+            f"Distributed environment: {self.distributed_type.value}, backend {self.backend}\n"
+            f"Process {self.process_index} of {self.num_processes}, local process {self.local_process_index}\n"
+            f"Device: {self.device}\n"
+        )
+
+
+def _warn_already_joined(options: dict[str, Any]) -> None:
+    warn(
+        f"The process group already exists, so these settings have no effect: {', '.join(options)}. Pass them earlier."
+    )
+
+
+class AcceleratorState(Processes):
+    """The precision and the plugins that the latest `Accelerator` chose, and everything in `PartialState`."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    mixed_precision: str
+    dynamo_plugin: TorchDynamoPlugin
+    fsdp_plugin: FullyShardedDataParallelPlugin | None
+    deepspeed_plugin: DeepSpeedPlugin | None
+    processes: PartialState
+
+    parallelism_config = None
+    device_mesh = None
+    get_deepspeed_plugin = Refused(refused.ONE_ENGINE)
+    select_deepspeed_plugin = Refused(refused.ONE_ENGINE)
+
+    def __init__(self) -> None:
+        self.__dict__ = self._shared_state
+        if not self._shared_state:
+            raise ValueError(
+                "There is no AcceleratorState before the first Accelerator(). Use PartialState() until then."
+            )
+
+    @classmethod
+    def configure(
+        cls,
+        cpu: bool,
+        group_options: dict[str, Any],
+        mixed_precision: str | None,
+        dynamo: TorchDynamoPlugin | None,
+        fsdp: FullyShardedDataParallelPlugin | None,
+        deepspeed: DeepSpeedPlugin | None,
+    ) -> "AcceleratorState":
+        """Each setting is the argument, else the previous `Accelerator`'s, else the launcher's."""
+        earlier = cls._shared_state
+        if fsdp is None and deepspeed is None:
+            fsdp, deepspeed = (earlier["fsdp_plugin"], earlier["deepspeed_plugin"]) if earlier else _launched_plugins()
+        if fsdp and deepspeed:
+            raise ValueError("Both FSDP and DeepSpeed are turned on. Choose one.")
+        asked = mixed_precision or earlier.get("mixed_precision") or environment.text("ACCELERATE_MIXED_PRECISION")
+        precision = PrecisionType(asked or "no").value
+        if fsdp and fsdp.offloads and not cpu and not group.is_joined():
+            group_options = _with_host_backend(group_options)
+        processes = PartialState(cpu, **group_options)
+        processes.distributed_type = processes.spread
+        if fsdp:
+            processes.ensure_group()
+            processes.distributed_type = DistributedType.FSDP
+            fsdp.tell_transformers()
+        if deepspeed:
+            precision = deepspeed.settle_precision(precision)
+            _start_deepspeed(processes, deepspeed)
+        dynamo = dynamo or earlier.get("dynamo_plugin") or TorchDynamoPlugin()
+        earlier.update(processes=processes, mixed_precision=precision)
+        earlier.update(dynamo_plugin=dynamo, fsdp_plugin=fsdp, deepspeed_plugin=deepspeed)
+        state = cls()
+        state.share_with_accelerate()
+        return state
+
+    def share_with_accelerate(self) -> None:
+        """Safe to repeat, since a script may load Accelerate at any time."""
+        interop.share_processes(self.processes, self.processes.spread.value)
+        interop.share_settings(self.mixed_precision)
+
+    @property
+    def initialized(self) -> bool:
+        return bool(self._shared_state)
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.fsdp_plugin is not None
+
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        AcceleratorState._shared_state.clear()
+        if reset_partial_state:
+            PartialState._reset_state()
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(member := vars(type(self)).get(name), Refused):
+            return member.__get__(self)
+        if not self._shared_state:
+            # Accelerate's conformance script looks for these two phrases.
+            raise AttributeError(
+                f"`AcceleratorState` object has no attribute `{name}`. "
+                "This happens if `AcceleratorState._reset_state()` ran after the Accelerator was made: make a new one."
+            )
+        return getattr(self._shared_state["processes"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner = self.processes if name in PartialState._shared_state else self
+        object.__setattr__(owner, name, value)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def __repr__(self) -> str:
+        return f"{self.processes!r}Mixed precision: {self.mixed_precision}\n"
+
+
+def _launched_plugins() -> tuple[FullyShardedDataParallelPlugin | None, DeepSpeedPlugin | None]:
+    if parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM"):
+        refused.refuse("--use_megatron_lm", refused.MEGATRON)
+    if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        refused.refuse("--use_parallelism_config", refused.PARALLELISM)
+    return (
+        FullyShardedDataParallelPlugin() if parse_flag_from_env("ACCELERATE_USE_FSDP") else None,
+        DeepSpeedPlugin() if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") else None,
+    )
+
+
+def _with_host_backend(options: dict[str, Any]) -> dict[str, Any]:
+    """Offloaded gradients live on the CPU, where NCCL cannot reduce them."""
+    kind = None if parse_flag_from_env("ACCELERATE_USE_CPU") else devices.accelerator_type()
+    if kind is None:
+        return options
+    return {"backend": f"{kind}:{dist.get_default_backend_for_device(kind)},cpu:gloo", **options}
+
+
+def _start_deepspeed(processes: PartialState, plugin: DeepSpeedPlugin) -> None:
+    processes.ensure_group()
+    processes.distributed_type = DistributedType.DEEPSPEED
+    os.environ.setdefault("LOCAL_RANK", str(processes.local_process_index))
+    if processes.device.type == "cpu":
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Or DeepSpeed would take a GPU that it sees.
+    require("deepspeed", "ZeRO").init_distributed(dist_backend=processes.backend, auto_mpi_discovery=False)
+    plugin.tell_transformers(plugin.is_zero3_init_enabled())
