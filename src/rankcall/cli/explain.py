@@ -1,27 +1,166 @@
-"""`rankcall explain`: a code's page."""
+"""`rankcall explain`: a code's page, or the cause in a run folder, in logs or in recorder dumps."""
 
 import argparse
 import difflib
+import os
 import sys
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
+
+from rankcall.model import measurements, words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding, Refusal
+from rankcall.model.finding import Finding, Refusal, Report
+from rankcall.model.measurements import Measurements
+from rankcall.model.plan import Plan
+from rankcall.model.ranks import Scene
+from rankcall.model.secrets import redact
+from rankcall.record import folder
+from rankcall.report import json, terminal
 
 CODES = [code.value for code in Code]
+REPORT = "report.json"
+_FIXED_WORDS = ("code", "severity", "certainty", "outcome", "result")  # Of a report; never a secret.
+
+
+class Explained(NamedTuple):
+    title: str
+    report: Report
+    scene: Scene | None = None
+    plan: Plan | None = None
+    measurements: Measurements | None = None
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="rankcall explain", allow_abbrev=False)
-    parser.add_argument("code", nargs="?", help="a finding code; none lists them")
-    code = parser.parse_args(argv).code
-    if code is None:
-        print("\n".join(CODES))
-    elif code in CODES:
-        sys.stdout.write((resources.files("rankcall.diagnose") / "pages" / f"{code}.md").read_text("utf-8"))
-    else:
-        near = difflib.get_close_matches(code, CODES, n=1)
-        fix = f"Did you mean {near[0]}?" if near else "`rankcall explain` lists the codes."
-        raise Refusal(Finding(code=Code.CONFIG_INVALID, summary=f"{code} is not a finding code", fix=fix))
+    options = _parser().parse_intermixed_args(argv)
+    names: list[str] = options.inputs
+    if not names or (len(names) == 1 and names[0] in CODES and not os.path.exists(names[0])):
+        if options.json or options.html:
+            raise _refusal("--json and --html need a run folder or logs", "Name them; `-` is standard input.")
+        _write(_page(names[0]) if names else _list_of_codes())
+        return 0
+    _check(names, options.html)
+    explained = _run_folder(names) or _logs(names)
+    report = _redacted(explained.report)
+    _write(json.encode(report).decode() if options.json else _text(report, explained.title))
+    if options.html:
+        _save_page(explained._replace(report=report), Path(options.html))
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rankcall explain",
+        description="Prints a finding code's page, or finds the cause of a job's failure. With no argument, "
+        "lists the codes.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="CODE | RUN | LOG | -",
+        help="a finding code; a run folder; or one job's logs, folders of logs and Flight Recorder dumps",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
+    return parser
+
+
+def _refusal(summary: str, fix: str) -> Refusal:
+    return Refusal(Finding(code=Code.CONFIG_INVALID, summary=summary, fix=fix))
+
+
+def _check(names: Sequence[str], page: str | None) -> None:
+    for name in names:
+        if name != "-" and not os.path.exists(name):
+            near = difflib.get_close_matches(name.lower().replace("_", "-"), CODES, n=1, cutoff=0.7)
+            fix = f"Did you mean `rankcall explain {near[0]}`?" if near else "`rankcall explain` lists the codes."
+            raise _refusal(f"{name} is no file, folder or finding code", fix)
+    # `--html *.log` would otherwise overwrite the first log.
+    if page and os.path.isfile(page) and os.path.getsize(page) and not page.lower().endswith((".html", ".htm")):
+        raise _refusal(f"--html would overwrite {page}, which is not named like a page", "Give --html a new file.")
+
+
+def _page(code: str) -> str:
+    return (resources.files("rankcall.diagnose") / "pages" / f"{code}.md").read_text("utf-8")
+
+
+def _list_of_codes() -> str:
+    hint = "rankcall explain CODE prints a code's page. rankcall explain LOG... finds the cause in logs (- for a pipe)."
+    return "\n".join([*CODES, "", hint, ""])
+
+
+def _run_folder(names: Sequence[str]) -> Explained | None:
+    paths = [path.parent if path.name == REPORT else path for path in map(Path, names)]
+    if not all((path / REPORT).is_file() for path in paths):
+        return None
+    # Nodes that share a folder each keep a report, and the one that ended last may know the least.
+    candidates = [*paths, *(own.parent for path in paths for own in sorted(path.glob(f"nodes/*/{REPORT}")))]
+    reports = [(path, report) for path in candidates if (report := folder.load(path, REPORT, Report))]
+    path, report = next((pair for pair in reports if pair[1].outcome == "failed"), reports[0])
+    sides = [path, *candidates]
+    return Explained(
+        f"run {words.listing(names, 3)}",
+        report,
+        next(filter(None, (folder.load(side, "scene.json", Scene) for side in sides)), None),
+        next(filter(None, (folder.load(side, "plan.json", Plan) for side in sides)), None),
+        next(filter(None, (folder.load(side, measurements.FILE, Measurements) for side in sides)), None),
+    )
+
+
+def _logs(names: Sequence[str]) -> Explained:
+    # Compiling the patterns takes a moment, which a code's page need not wait for.
+    from rankcall.collect.logs import sources
+    from rankcall.diagnose.logs import judge
+
+    material = sources.read(names)
+    report, scene = judge(material.transcript, material.recorded)
+    return Explained(words.listing(material.files, 3), report, scene)
+
+
+def _redacted(report: Report) -> Report:
+    def clean(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: item if key in _FIXED_WORDS else clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(clean, value))
+        return redact(value, os.environ) if isinstance(value, str) else value
+
+    return msgspec.convert(clean(msgspec.to_builtins(report)), Report)
+
+
+def _text(report: Report, title: str) -> str:
+    """The cause comes last, where the eye rests."""
+    colour = terminal.wants_colour(sys.stdout)
+    failed = report.outcome == "failed" and bool(report.findings)
+    findings = [*report.findings[1:], report.findings[0]] if failed else report.findings
+    parts = [
+        f"attempt {attempt.number} failed: {terminal.render(attempt.cause, colour)}" for attempt in report.attempts
+    ]
+    parts += [terminal.render(finding, colour) for finding in findings]
+    if not failed:
+        unfinished = " so far: the job's end is not recorded" * (report.outcome == "running")
+        parts.append(terminal.harmless(f"No failure found in {title}{unfinished}.") + "\n")
+    return "\n".join(parts)
+
+
+def _write(text: str) -> None:
+    """A log's characters need not exist in the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, errors="replace").decode(encoding))
+
+
+def _save_page(explained: Explained, path: Path) -> None:
+    from rankcall.report import html  # jinja2 is loaded only for a page.
+
+    title, report, scene, plan, measured = explained
+    page = html.render(report, title, scene=scene, plan=plan, measurements=measured, environ=os.environ)
+    try:
+        path.write_text(page, "utf-8")
+    except OSError as error:
+        raise _refusal(
+            f"{path} cannot be written: {error.strerror}", "Give --html a file that you may write."
+        ) from None

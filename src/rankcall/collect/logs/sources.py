@@ -1,0 +1,145 @@
+"""Opens what the user named: files, folders, gzip and standard input, each a log or a recorder dump."""
+
+import gzip
+import io
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import charset_normalizer
+from msgspec import structs
+
+from rankcall.collect.logs import dumps
+from rankcall.collect.logs.reader import Reader
+from rankcall.model.calls import GroupView
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding, Refusal
+from rankcall.model.logs import Transcript
+
+SAMPLE = 64 * 1024  # Bytes from which a file's kind and encoding are told.
+MOST_FILES = 50_000
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+# In a folder, source code and configs would show messages that nothing printed. Dumps end in their rank.
+_WORTH_READING = re.compile(
+    r"(?:\.(?:log|out|err|txt|stdout|stderr|[oe]?\d+)|^[^.]+|\d\.(?:json|pkl|pickle))(?:\.gz)?$"
+)
+_SKIPPED_FOLDERS = re.compile(r"\..|__pycache__$|site-packages$|node_modules$")
+
+
+class NotALog(Exception):
+    pass
+
+
+@dataclass
+class Material:
+    """What was read."""
+
+    files: list[str] = field(default_factory=list)
+    transcript: Transcript = field(default_factory=lambda: Transcript({}))
+    recorded: dict[int, list[GroupView]] = field(default_factory=dict)  # From dumps, by rank.
+
+
+def read(names: Sequence[str]) -> Material:
+    """`-` is standard input. A file that was named must be readable; in a folder, other files are passed over."""
+    material, reader, cuts = Material(), Reader(), []
+    for name, named in dict(_files(names)).items():
+        try:
+            with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
+                _read_one("stdin" if name == "-" else name, file, reader, material)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            cuts.append(f"{name} is a damaged or unfinished gzip file: only its start was read.")
+        except (OSError, NotALog, dumps.BadDump) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            if named:
+                raise _refusal(f"{name} cannot be read: {reason}") from None
+            if not isinstance(error, NotALog):
+                cuts.append(f"{name} was not read: {reason}.")
+    transcript = reader.transcript()
+    if not transcript.speakers and not material.recorded:
+        raise _refusal(f"there is no log text and no recorder dump in {', '.join(names)}", *cuts)
+    material.transcript = structs.replace(transcript, cuts=[*cuts, *transcript.cuts])
+    return material
+
+
+def _refusal(summary: str, *evidence: str) -> Refusal:
+    fix = "Name a run folder, text logs or a folder of them, or Flight Recorder dumps. Each may be gzipped."
+    return Refusal(Finding(code=Code.CONFIG_INVALID, summary=summary, evidence=evidence, fix=fix))
+
+
+def _files(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Each file, and whether the user named it."""
+    for name in names:
+        if name == "-" or not os.path.isdir(name):
+            yield name, True
+            continue
+        count = 0
+        for folder, subfolders, files in os.walk(name):
+            subfolders[:] = sorted(sub for sub in subfolders if not _SKIPPED_FOLDERS.match(sub))
+            paths = [Path(folder, file) for file in sorted(files) if _WORTH_READING.search(file)]
+            if (count := count + len(paths)) > MOST_FILES:
+                raise _refusal(f"{name} holds more than {MOST_FILES:,} files")
+            yield from ((str(path), False) for path in paths if path.is_file())
+
+
+def _read_one(name: str, file: BinaryIO, reader: Reader, material: Material) -> None:
+    start = file.read(SAMPLE)
+    stream = io.BufferedReader(_Rewound(start, file))
+    if start.startswith(b"\x1f\x8b"):
+        unpacked = _Unpacked(fileobj=stream)
+        start = unpacked.read(SAMPLE)
+        stream = io.BufferedReader(_Rewound(start, unpacked))
+    else:
+        unpacked = None
+    if dumps.is_pickle(start) or dumps.is_json_dump(start):
+        if (rank := dumps.rank_in_name(name)) is None:
+            raise dumps.BadDump("a recorder dump's name must end in its rank, as in nccl_trace_rank_3")
+        material.recorded.setdefault(rank, []).extend(dumps.groups(stream.read(dumps.LARGEST + 1)))
+    else:
+        text = io.TextIOWrapper(stream, _encoding(start), errors="replace", newline="\n")
+        reader.read(os.fsencode(name).decode(errors="replace"), text)
+    material.files.append(name)
+    if unpacked and unpacked.damage:
+        raise unpacked.damage
+
+
+def _encoding(start: bytes) -> str:
+    best = charset_normalizer.from_bytes(start, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    if best is None and b"\0" in start.strip(b"\0")[:1024]:
+        raise NotALog("it is not text")
+    return best.encoding if best and best.encoding.startswith(("utf_16", "utf_32")) else "utf_8"
+
+
+class _Unpacked(gzip.GzipFile):
+    """Ends quietly where the file is damaged: a job that was killed leaves its gzip file unfinished."""
+
+    damage: Exception | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = b""
+        try:
+            while size and len(data) < size and not self.damage and (more := self.read1(size - len(data))):
+                data += more
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            self.damage = error
+        return data
+
+
+class _Rewound(io.RawIOBase):
+    """A stream with the bytes that were taken from it put back, since a pipe cannot seek."""
+
+    def __init__(self, taken: bytes, rest: BinaryIO | gzip.GzipFile) -> None:
+        self._taken, self._rest = io.BytesIO(taken), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._taken.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,97 @@
+"""What the rules for logs are given, and the shape of their answers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from rankcall.diagnose.bystanders import has_failed, is_bystander, said
+from rankcall.diagnose.logs import outcome
+from rankcall.diagnose.logs.cast import Cast
+from rankcall.diagnose.logs.scenes import Builder
+from rankcall.model.calls import GroupView
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding
+from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
+from rankcall.model.ranks import RankView
+
+RERUN = "Put `rankcall` in front of the job's command on every node and run it again: it names the cause as it happens."
+CHECK = "Run `rankcall check` with the job's flags on every node: it compares their settings and tries each path."
+TEST = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
+
+_COMMUNICATION = re.compile(r"NCCL error|Gloo|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(")
+_LOCAL_CAUSE = re.compile(r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_reg_mr")
+_MESSAGE_LINES = 12
+_SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
+
+
+class Case:
+    def __init__(self, transcript: Transcript, recorded: Mapping[int, Sequence[GroupView]]) -> None:
+        self.log = outcome.without_outlived(transcript)
+        self.cast = Cast(self.log)
+        self.scene, self.order = Builder(self.log, self.cast).build(recorded)
+        self.life = outcome.Life(self.log)
+        self.recorded = bool(recorded)
+
+    @cached_property
+    def failed(self) -> bool:
+        signs = self.log.first(*outcome.FAILURES) or any(trace.raised for trace in self.log.traces)
+        return bool(signs) or any(map(has_failed, self.scene.ranks))
+
+    @cached_property
+    def trained(self) -> bool:
+        """Whether the job got as far as training. A bar with a title is that of a download or a preparation."""
+        return bool(self.log.first(Kind.FINISHED)) or any(not one["label"] for one in self.log.all(Kind.PROGRESS))
+
+    @cached_property
+    def own_faults(self) -> list[RankView]:
+        """Ranks that failed for a reason of their own. Any error in communication may have followed from those."""
+        return [view for view in self.scene.ranks if has_failed(view) and _is_own_fault(view)]
+
+    def raised_with(self, *kinds: Kind) -> tuple[Sighting, Trace] | None:
+        """The first such message that is part of an exception that nothing caught."""
+        traces = {(trace.place.file, trace.place.voice, trace.place.line): trace for trace in self.log.traces}
+        for one in self.log.all(*kinds):
+            for back in range(_MESSAGE_LINES):
+                trace = traces.get((one.place.file, one.place.voice, one.place.line - back))
+                if trace and trace.raised and (not back or one.text[:40] in trace.raised.message):
+                    return one, trace
+        return None
+
+    def decisive(self, *kinds: Kind) -> Sighting | None:
+        """The first such message that ended a process, or that nothing else in a failed job overrules."""
+        if found := self.raised_with(*kinds):
+            return found[0]
+        return self.log.first(*kinds) if self.failed and not self.own_faults else None
+
+    def ends_on(self, place: Place) -> bool:
+        """Whether the job printed next to nothing more before its log ends, or before it was stopped."""
+        stops = self.log.all(*outcome.FAILURES, Kind.STOPPING, Kind.KILLING)
+        starts = [trace.start for trace in self.log.traces if trace.place.file == place.file]
+        later = [*(one.place.line for one in stops if one.place.file == place.file), *starts]
+        end = min((line for line in later if line > place.line), default=self.log.ends.get(place.file, 0))
+        return end - place.line <= _SHUTDOWN_LINES and not (self.life.progressed(place, 1) or self.life.finished(place))
+
+
+def _is_own_fault(view: RankView) -> bool:
+    text = said(view)
+    if is_bystander(view) or (_COMMUNICATION.search(text) and not _LOCAL_CAUSE.search(text)):
+        return False
+    if view.raised:
+        return view.raised.type != "KeyboardInterrupt"
+    return bool(view.ending and view.ending.signal not in ("", "SIGTERM", "SIGINT", "SIGHUP"))
+
+
+def proven(code: Code, summary: str, *evidence: object, fix: str, nodes: Sequence[str] = ()) -> Finding:
+    """`evidence` is sentences and sightings; what is None is left out."""
+    lines = list(dict.fromkeys(str(line) for line in evidence if line))
+    return Finding(code=code, summary=summary, nodes=list(filter(None, nodes)), evidence=lines, fix=fix)
+
+
+def likely(
+    code: Code, summary: str, *evidence: object, causes: Sequence[tuple[Code, str]], fix: str, nodes: Sequence[str] = ()
+) -> Finding:
+    """For what a log cannot decide. `causes` are in order of likelihood, and `fix` has the command that decides."""
+    listed = [f"{number}. {cause}: {why}" for number, (cause, why) in enumerate(causes, 1)]
+    lines = [str(line) for line in [*evidence, listed and "Likely causes, in order:", *listed] if line]
+    nodes = list(filter(None, nodes))
+    return Finding(code=code, certainty=Certainty.LIKELY, summary=summary, nodes=nodes, evidence=lines, fix=fix)

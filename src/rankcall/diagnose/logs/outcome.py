@@ -1,0 +1,128 @@
+"""Tells the messages that a job outlived from those that it died of."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import structs
+
+from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
+
+# After these the launcher or the scheduler has given up.
+FINAL = (
+    Kind.SUMMARY,
+    Kind.SOME_WORKER_FAILED,
+    Kind.COMMAND_FAILED,
+    Kind.SIGNALLED,
+    Kind.TASK_ENDED,
+    Kind.CANCELLED,
+    Kind.NODE_FAILED,
+)
+FAILURES = (*FINAL, Kind.WORKER_FAILED, Kind.WORK, Kind.WATCHDOG_STUCK, Kind.OOM_KILL, Kind.SHELL_SAW_SIGNAL)
+# What healthy jobs print too, as they retry or fall back.
+_PASSING = (
+    Kind.SSH_FAILED,
+    Kind.BAD_SETTING,
+    Kind.SETTINGS_CLASH,
+    Kind.PORT_TAKEN,
+    Kind.NAME_UNKNOWN,
+    Kind.DIAL_FAILED,
+    Kind.NO_INTERFACE,
+    Kind.P2P_FAILED,
+    Kind.RDMA_FAILED,
+    Kind.NCCL_DIAL_FAILED,
+    Kind.NCCL_GIBBERISH,
+    Kind.GLOO_DIAL_FAILED,
+    Kind.RENDEZVOUS_LOST,
+    Kind.LAST_WORDS,
+    Kind.SHELL_SAW_SIGNAL,
+    Kind.OOM_KILL,
+)
+_LASTING = (Kind.PROGRESS, Kind.FINISHED, Kind.HOST, Kind.SETTING, Kind.NCCL_ADDRESS, Kind.NCCL_ROUTE)
+ENOUGH_PROGRESS = 3  # Lines. The other ranks may print one or two before they feel a failure.
+
+
+class Life:
+    """Answers whether the job went on after a line."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._progress = _last_lines(transcript.all(Kind.PROGRESS))
+        self._finished = _last_lines(transcript.all(Kind.FINISHED, Kind.WORKER_SUCCEEDED))
+
+    def progressed(self, place: Place, lines: int = ENOUGH_PROGRESS) -> bool:
+        last = self._progress.get(place.file, [])
+        return len(last) >= lines and last[-lines] > place.line
+
+    def finished(self, place: Place) -> bool:
+        return self._finished.get(place.file, [0])[-1] > place.line
+
+    def went_on(self, place: Place) -> bool:
+        return self.progressed(place) or self.finished(place)
+
+
+def _last_lines(sightings: Iterable[Sighting]) -> dict[str, list[int]]:
+    lines: dict[str, list[int]] = defaultdict(list)
+    for sighting in sightings:
+        lines[sighting.place.file].append(sighting.place.line)
+    return lines
+
+
+def recovered(transcript: Transcript) -> bool:
+    """Whether every failure was followed by a restart, or by another run in the same file, that trained."""
+    life = Life(transcript)
+    failures = transcript.all(Kind.WORKER_FAILED, *FINAL)
+    last = {one.place.file: one.place for one in sorted(failures, key=lambda one: one.place.line)}
+    given_up = all(life.progressed(one.place) and life.finished(one.place) for one in transcript.all(*FINAL))
+    restarted = [place for place in last.values() if life.went_on(place)]
+    failed_again = any(not life.went_on(one.place) for one in transcript.all(Kind.WORK) if one.place.file in last)
+    return bool(restarted) and given_up and not failed_again
+
+
+def without_outlived(transcript: Transcript) -> Transcript:
+    """Drops caught exceptions, retried connections, and attempts after which the same launcher tried again."""
+    transcript = _last_attempt(transcript)
+    life = Life(transcript)
+    sightings = {
+        kind: [one for one in found if kind not in _PASSING or not life.went_on(one.place)]
+        for kind, found in transcript.sightings.items()
+    }
+    failed = any(sightings.get(kind) for kind in FAILURES)
+    traces = [trace for trace in transcript.traces if _is_fatal(trace, life, failed, transcript)]
+    return structs.replace(transcript, sightings=sightings, traces=traces)
+
+
+def _is_fatal(trace: Trace, life: Life, failed: bool, transcript: Transcript) -> bool:
+    if any(frame.function in ("_exit_barrier", "__del__") for frame in trace.stack):
+        return False  # torchrun logs a failed exit barrier and still succeeds.
+    if trace.kind in ("fatal", "collective"):
+        return True
+    if trace.kind == "bare" and not failed:
+        return transcript.ends.get(trace.place.file, 0) - trace.place.line < 8 and not life.progressed(trace.place, 1)
+    # Only an exception that nothing caught has the program's entry as its outermost frame.
+    uncaught = bool(trace.stack) and trace.stack[-1].function in ("<module>", "_run_module_as_main")
+    if failed:
+        return not life.went_on(trace.place) or (trace.place.rank is not None and uncaught)
+    if life.finished(trace.place) or life.progressed(trace.place, ENOUGH_PROGRESS if uncaught else 1):
+        return False
+    return uncaught or transcript.ends.get(trace.place.file, 0) - trace.place.line < 40
+
+
+def _last_attempt(transcript: Transcript) -> Transcript:
+    """torchrun prints `failed (exitcode` once for each attempt."""
+    failures: dict[object, list[Place]] = defaultdict(list)
+    for one in transcript.all(Kind.WORKER_FAILED):
+        if one.place.pid:
+            failures[one.place.file, one.place.voice, one.place.pid].append(one.place)
+    since = {(places[0].file, places[0].voice): places[-2].line for places in failures.values() if len(places) > 1}
+    if not since:
+        return transcript
+
+    def current(place: Place) -> bool:
+        return place.line > since.get((place.file, place.voice), 0)
+
+    sightings = {
+        kind: [one for one in found if kind in _LASTING or current(one.place)]
+        for kind, found in transcript.sightings.items()
+    }
+    return structs.replace(
+        transcript, sightings=sightings, traces=[trace for trace in transcript.traces if current(trace.place)]
+    )

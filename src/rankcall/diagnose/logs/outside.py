@@ -1,0 +1,167 @@
+"""Causes outside the ranks: the scheduler, the kernel, a user's signal, a node that went away."""
+
+from msgspec import structs
+
+from rankcall.diagnose import launchers
+from rankcall.diagnose.bystanders import has_failed, is_timeout, said
+from rankcall.diagnose.lines import locations
+from rankcall.diagnose.logs.case import RERUN, Case, likely, proven
+from rankcall.diagnose.logs.cast import short
+from rankcall.diagnose.logs.endings import signal_name
+from rankcall.diagnose.logs.outcome import FAILURES
+from rankcall.diagnose.logs.scenes import is_launchers
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+from rankcall.model.logs import Kind, Sighting
+from rankcall.model.ranks import RankView
+
+# slurmstepd's reasons.
+_REASONS = {
+    "TIME LIMIT": ("at its time limit", "Ask for more time (--time), or save checkpoints and resume."),
+    "PREEMPTION": ("to make room for another", "Resume from the last checkpoint; --requeue restarts the job for you."),
+    "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
+}
+_CANCELLED = ("on request", "If you did not cancel it, `sacct -j JOB -o State%30` shows who did.")
+
+
+def _was_killed(view: RankView) -> bool:
+    return "signal: Killed" in said(view) or (not view.raised and bool(view.ending and view.ending.signal == "SIGKILL"))
+
+
+def out_of_memory(case: Case) -> Finding | None:
+    kills = case.log.all(Kind.OOM_KILL)
+    killed = [view for view in case.own_faults if _was_killed(view)]
+    if not kills or (case.own_faults and not killed):
+        return None
+    hosts = [one["host"] for one in kills if one["host"]] or [view.host for view in killed]
+    # Slurm marks every task of the step as out of memory, whichever the kernel chose.
+    ranks = [view.rank for view in killed if view.rank >= 0 and not case.cast.tasks_are_ranks]
+    found = proven(
+        Code.HOST_OUT_OF_MEMORY,
+        f"the kernel killed {words.ranks(ranks) if ranks else 'a process of the job'} for lack of host memory",
+        *kills[:3],
+        nodes=list(dict.fromkeys(hosts)),
+        fix="Ask for more memory (--mem, the container's limit), or use less: fewer loader workers, "
+        "and no full copy of the model or data in each rank.",
+    )
+    return structs.replace(found, ranks=ranks)
+
+
+def node_failed(case: Case) -> Finding | None:
+    found = case.log.all(Kind.NODE_FAILED)
+    if not found or any(view.raised for view in case.own_faults):
+        return None
+    hosts = list(dict.fromkeys(one["host"] for one in found if one["host"]))
+    return proven(
+        Code.NODE_LOST,
+        f"Slurm lost {words.listing(hosts) or 'a node'}",
+        *found[:2],
+        case.log.first(Kind.PEER_GONE),
+        nodes=hosts,
+        fix=f"Start the job again without that node (--exclude). `scontrol show node {''.join(hosts[:1]) or 'NODE'}` "
+        "gives Slurm's reason.",
+    )
+
+
+def interrupted(case: Case) -> Finding | None:
+    """A signal to the launcher is the cause only if nothing had failed before it."""
+    signalled, cancelled = case.log.first(Kind.SIGNALLED), case.log.first(Kind.CANCELLED)
+    pressed = [view for view in case.scene.ranks if view.raised and view.raised.type == "KeyboardInterrupt"]
+    keyboard = any(trace.raised and trace.raised.type == "KeyboardInterrupt" for trace in case.log.traces)
+    signs = [one for one in (signalled, cancelled) if one]
+    if not (signs or keyboard) or _failed_earlier(case, signs):
+        return None
+    if cancelled:
+        when, fix = _REASONS.get(cancelled["why"].strip(), _CANCELLED)
+        found = proven(Code.INTERRUPTED, f"Slurm stopped the job {when}", cancelled, fix=fix)
+    else:
+        signal = signal_name(signalled["signal"]) if signalled else "SIGINT"
+        host = case.cast.host(signalled.place.voice) if signalled else ""
+        found = launchers.interrupted(host, signal).noting(*map(str, signs))
+        if not host:
+            found = structs.replace(found, summary=f"the launcher received {signal}", nodes=[])
+        if signal == "SIGHUP":
+            found = structs.replace(found, fix="Start the job under tmux or a scheduler: torchrun overrides nohup.")
+    progress = [f"Its last sign of progress was {one}" for one in case.log.all(Kind.PROGRESS)[-1:]]
+    places = locations((view, view.raised.stack) for view in pressed if view.raised)
+    return structs.replace(found, locations=places).noting(*progress)
+
+
+def _failed_earlier(case: Case, signs: list[Sighting]) -> bool:
+    def before(one: Sighting | None, file: str, line: int) -> bool:
+        return one is not None and (one.place.file != file or line < one.place.line)
+
+    first = min(signs, key=lambda one: one.place.line, default=None)
+    if first is None:
+        return bool(case.own_faults or case.log.first(Kind.WORK))
+    scheduled = any(one["why"] for one in signs)
+    if any(
+        before(first, one.place.file, one.place.line) and "timeout" in one["what"] for one in case.log.all(Kind.WORK)
+    ):
+        return True
+    # Other nodes feel the interruption as a lost peer, so only the signalled node's own file gives an order.
+    ends = case.log.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED)
+    if not scheduled and any(first.place.follows(one.place) for one in ends):
+        return True
+    own = {view.raised.type for view in case.own_faults if view.raised and "killed by signal" not in said(view)}
+    own |= {view.raised.type for view in case.scene.ranks if view.raised and is_timeout(view)}
+    return any(
+        trace.raised and trace.raised.type in own and before(first, trace.place.file, trace.place.line)
+        for trace in case.log.traces
+    ) or any(
+        view.ending and view.ending.signal in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGKILL") and ends and not scheduled
+        for view in case.own_faults
+    )
+
+
+def peer_vanished(case: Case) -> Finding | None:
+    """Ranks lost a peer, and no rank in these logs failed by itself."""
+    gone = case.log.first(Kind.PEER_GONE, Kind.RENDEZVOUS_LOST)
+    killed = [one for one in case.log.all(Kind.TASK_ENDED) if one["how"].strip() == "Killed"]
+    lost = [one for one in case.log.all(Kind.SSH_FAILED) if one["host"] and case.trained]
+    silent = _silent_nodes(case)
+    peers = {short(one["peer"]) for one in case.log.all(Kind.PEER_GONE)}
+    addresses = {short(one["host"]): one["address"] for one in case.log.all(Kind.NCCL_ADDRESS)}
+    named = [host for host in silent if {short(host), addresses.get(short(host))} & peers]
+    hosts = [one["host"] for one in [*killed, *lost]] or named or (silent if len(silent) == 1 else [])
+    causes = [
+        (Code.NODE_LOST, "the host went down, was preempted or lost its network, or its launcher was killed"),
+        (Code.RANK_CRASHED, "a rank there failed, and its log is not among these"),
+    ]
+    if hosts:
+        summary = f"{words.listing(hosts)} fell silent, and the other ranks then failed"
+        fix = "Look at that host: `last -x reboot` and `dmesg -T` show a restart or a kill."
+        real = [host for host in hosts if " " not in host]
+        return likely(Code.NODE_LOST, summary, *killed[:1], *lost[:1], gone, causes=causes, nodes=real, fix=fix)
+    if case.log.first(Kind.RENDEZVOUS_LOST) and case.trained:
+        fix = "Read the main node's log, and look at that host."
+        return likely(Code.NODE_LOST, "the node that hosts the rendezvous went away", gone, causes=causes, fix=fix)
+    return None
+
+
+def _silent_nodes(case: Case) -> list[str]:
+    """Nodes whose lines are here and show no end, while others failed in communication."""
+    if not any(map(has_failed, case.scene.ranks)) or not case.trained:
+        return []
+    ended = {one.place.voice for one in case.log.all(*FAILURES, Kind.FINISHED, Kind.WORKER_SUCCEEDED, Kind.STOPPING)}
+    ended |= {trace.place.voice for trace in case.log.traces}
+    reported = {short(one["host"]) for one in case.log.all(Kind.TASK_ENDED)}
+    reported |= {short(host) for voice in ended for host in case.cast.hosts.get(voice, [])}
+    nodes = {place.voice for place in case.log.speakers if place.task is not None or place.host} | {*case.cast.hosts}
+    if case.cast.tasks_are_ranks and not case.log.first(Kind.PEER_GONE):
+        return []  # A silent task may be a rank that is merely busy.
+    return sorted({case.cast.name(voice) for voice in nodes - ended if short(case.cast.host(voice)) not in reported})
+
+
+def launcher_failed(case: Case) -> Finding | None:
+    """An error of the launcher's own that no other rule knows."""
+    if any(map(has_failed, case.scene.ranks)):
+        return None
+    traces = [trace for trace in case.log.traces if trace.raised and is_launchers(trace)]
+    sign = case.log.first(*FAILURES)
+    if traces and (raised := traces[0].raised) and "ChildFailedError" not in raised.type:
+        headline = f"{raised.type}: {raised.message}".partition("\n")[0][:200]
+        return likely(Code.CAUSE_UNKNOWN, f"the launcher failed with {headline}", traces[0].place, causes=[], fix=RERUN)
+    summary = "the job failed, but this part of its output does not show why"
+    return likely(Code.CAUSE_UNKNOWN, summary, sign, causes=[], fix="Pass the whole output of every node. " + RERUN)

@@ -1,0 +1,246 @@
+"""Jobs that never started: refused settings, ssh, and nodes that did not meet."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from rankcall.diagnose import rollcall
+from rankcall.diagnose.logs.case import CHECK, Case, likely, proven
+from rankcall.diagnose.logs.cast import Launch
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding
+from rankcall.model.logs import Kind, Sighting
+from rankcall.model.request import Shape
+from rankcall.model.roll import Card, RollCall
+from rankcall.model.setting import Origin, Setting
+
+_WAITED = (Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT, Kind.RENDEZVOUS_TIMEOUT, Kind.KEYS_MISSING, Kind.DIAL_FAILED)
+_HOST_NAME = re.compile(r"[\w][\w.-]*")
+_THIS_HOST = re.compile(r"localhost|127\.[\d.]+|::1")
+_SAME_PORT = (Code.PORT_MISMATCH, "the nodes were given different ports, or different main addresses")
+_FIREWALL = (Code.MAIN_UNREACHABLE, "a firewall, or the lack of a route, keeps a node from the main port")
+
+
+def refused_setting(case: Case) -> Finding | None:
+    for kind, code, summary, fix in [
+        (Kind.SETTINGS_CLASH, Code.CONFIG_CONFLICT, "two settings disagree", "Give the setting in one place only."),
+        (Kind.BAD_SETTING, Code.CONFIG_INVALID, "a setting was refused", "Correct the value that the message names."),
+    ]:
+        if (found := case.raised_with(kind)) and (raised := found[1].raised):
+            first, *rest = raised.message.splitlines()
+            return proven(code, f"{summary}: {first[:200]}", found[0], *rest[:6], fix=fix)
+    one = case.log.first(Kind.BAD_SETTING)
+    if one and ": error: " in one.text and not case.own_faults:  # argparse prints no traceback.
+        fix = "Correct the flag that the message names."
+        if "--local" in one.text:
+            fix = "Have the script accept --local_rank and --local-rank, or start it with torchrun and read LOCAL_RANK."
+        return proven(Code.CONFIG_INVALID, f"a flag was refused: {one.text.partition(': error: ')[2]}", one, fix=fix)
+    return None
+
+
+def ssh_failed(case: Case) -> Finding | None:
+    found = case.log.all(Kind.SSH_FAILED)
+    if not found or case.trained or not (case.decisive(Kind.SSH_FAILED) or case.ends_on(found[-1].place)):
+        return None
+    if not case.raised_with(Kind.SSH_FAILED) and (case.own_faults or case.log.first(Kind.SOME_WORKER_FAILED)):
+        return None  # ssh passes on the status of a launcher that did run.
+    hosts = list(dict.fromkeys(filter(None, (one["host"] or one.place.host for one in found))))
+    return proven(
+        Code.SSH_FAILED,
+        f"the job could not be started over ssh{f' on {words.listing(hosts)}' if hosts else ''}",
+        *found[:4],
+        nodes=hosts,
+        fix=f"Make `ssh -o BatchMode=yes {hosts[0] if hosts else 'HOST'} true` succeed from the node that launches. "
+        "For a job on one node, remove the hostfile.",
+    )
+
+
+def port_taken(case: Case) -> Finding | None:
+    one = case.decisive(Kind.PORT_TAKEN)
+    if not one or (not case.raised_with(Kind.PORT_TAKEN) and case.log.first(*_WAITED, Kind.WORK)):
+        return None
+    port = one["port"] or next((other["port"] for other in case.log.all(Kind.PORT_TAKEN) if other["port"]), "")
+    return proven(
+        Code.PORT_IN_USE,
+        f"{f'port {port}' if port else 'the main port'} is already in use",
+        one,
+        "The holder is usually another job, what is left of an earlier one, or a second launcher of this job.",
+        nodes=[case.cast.host(one.place.voice)],
+        fix="Choose another port on every node (--main_process_port, --master_port), or end what holds this one: "
+        f"`ss -ltnp 'sport = :{port or 'PORT'}'` names it.",
+    )
+
+
+def unusable_address(case: Case) -> Finding | None:
+    """torch retries a name that it cannot look up until its timeout, and speaks only of IPv6 meanwhile."""
+    unknown = case.log.all(Kind.NAME_UNKNOWN)
+    if not unknown or case.own_faults or case.trained:
+        return None
+    one, address = unknown[-1], unknown[-1]["address"]
+    gave_up = any(dial["address"] in (address, "") for dial in case.log.all(Kind.DIAL_FAILED))
+    looping = case.ends_on(one.place) and (len(unknown) > 2 or case.failed)
+    source = next((told for told in case.log.all(Kind.SETTING) if told["value"] == address), None)
+    if re.fullmatch(r"\[[\da-fA-F:]+\]", address):
+        summary = f"the main address {address} is looked up as a name because of its square brackets"
+        return proven(Code.NAME_UNRESOLVABLE, summary, source, one, fix=f"Set the main address to {address[1:-1]}.")
+    if not _HOST_NAME.fullmatch(address) and not _is_ip(address):
+        fix = "Set the main address (--master_addr, --main_process_ip) to the main node's name or IP address."
+        if source and "Using IP address of" in source.text:
+            fix += " DeepSpeed took it from the output of ssh: silence what the shell's start-up files print."
+        summary = f"the main address is '{address}', which is no host name or IP address"
+        return proven(Code.CONFIG_INVALID, summary, source, one, fix=fix)
+    if _is_ip(address) or not (gave_up or looping):
+        return None  # The IPv6 lookup of an IPv4 address fails in healthy jobs too.
+    found = proven(
+        Code.NAME_UNRESOLVABLE,
+        f"the main node's name, {address}, cannot be looked up",
+        one,
+        nodes=list(dict.fromkeys(case.cast.host(other.place.voice) for other in unknown)),
+        fix=f"Check `getent hosts {address}` on each node. Use the main node's IP address, or add it to /etc/hosts.",
+    )
+    return found if gave_up else structs.replace(found, certainty=Certainty.LIKELY)
+
+
+def nodes_disagree(case: Case) -> Finding | None:
+    """The roll call that the nodes never held, from what each launcher printed."""
+    launches = _launchers(case)
+    waited = case.log.first(*_WAITED, Kind.NCCL_RANK_TWICE, Kind.NCCL_RANKS_DIFFER)
+    if len(launches) < 2 or case.own_faults or case.trained or not (waited or _all_hang(case, launches)):
+        return None
+    cards = [_card(case, launch, index) for index, launch in enumerate(launches)]
+    if (found := _each_meets_itself(launches)) or (found := _ports_differ(launches, cards)):
+        return found.noting(*[str(waited)] * bool(waited))
+    conflict = next(rollcall.conflicts(RollCall(nodes=cards)), None)
+    if not conflict:
+        return None
+    if conflict.code is Code.DUPLICATE_NODE_RANK and any(one.task is not None for one in case.log.speakers):
+        conflict = conflict.noting("Under srun, $SLURM_NODEID must be expanded by each task, not by the batch script.")
+    hosts = {host for hosts in case.cast.hosts.values() for host in hosts}
+    return structs.replace(conflict, nodes=[node for node in conflict.nodes if node in hosts])
+
+
+def nodes_never_met(case: Case) -> Finding | None:
+    if case.own_faults or case.trained:
+        return None
+    dials = case.log.all(Kind.DIAL_FAILED)
+    waited = case.log.first(Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT)
+    if dials and (case.failed or case.ends_on(dials[-1].place)):
+        return _unreachable(case, dials, waited)
+    if not case.failed:
+        return None
+    if waited and int(waited["joined"]) > int(waited["wanted"]):
+        summary = f"{waited['joined']} processes joined a job of {waited['wanted']}"
+        causes = [
+            (Code.CONFIG_MISMATCH, "more ranks were started than the world size says"),
+            (Code.STALE_STATE, "ranks of an earlier job still use the same port"),
+        ]
+        return likely(Code.CONFIG_MISMATCH, summary, waited, causes=causes, fix=CHECK)
+    keys = [one for one in case.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_launcher(case, one)]
+    # Node 0 gets as far as the role_info keys only once the full number of launchers has connected.
+    if not waited and (roles := next((one for one in keys if "role_info/0, " in one["keys"]), None)):
+        causes = [
+            (Code.DUPLICATE_NODE_RANK, "two nodes were given the same node rank"),
+            (Code.CONFIG_MISMATCH, "a node rank is out of range, or the nodes differ in --nnodes"),
+        ]
+        summary = "every launcher connected, but one node rank was never claimed"
+        return likely(Code.DUPLICATE_NODE_RANK, summary, roles, causes=causes, fix=CHECK)
+    if one := waited or case.log.first(Kind.RENDEZVOUS_TIMEOUT) or next(iter(keys), None):
+        count = f"only {one['joined']} of {one['wanted']} joined" if one["joined"] else "not every node joined"
+        causes = [(Code.NODE_MISSING, "a node was never started, or failed first: read its log"), _SAME_PORT, _FIREWALL]
+        return likely(Code.NODE_MISSING, f"{count} before the timeout", one, causes=causes, fix=CHECK)
+    return None
+
+
+def _in_launcher(case: Case, one: Sighting) -> bool:
+    return any(
+        trace.place == one.place and any("torch/distributed/elastic/" in frame.file for frame in trace.stack[:4])
+        for trace in case.log.traces[:256]
+    )
+
+
+def _unreachable(case: Case, dials: Sequence[Sighting], waited: Sighting | None) -> Finding:
+    one = next((dial for dial in dials if dial["address"]), dials[0])
+    where = words.endpoint(one["address"], int(one["port"])) if one["address"] else "the main address"
+    voices = {dial.place.voice for dial in dials}
+    main_dialled = any(case.cast.setting(voice, "node_rank") == 0 for voice in voices)
+    everyone = len(voices) > 1 and case.cast.setting(one.place.voice, "nodes") == len(voices)
+    not_local = (Code.MAIN_ADDRESS_NOT_LOCAL, "the address is not the main node's own, so no node listens there")
+    if (main_dialled or everyone) and not waited:
+        summary = f"no node can reach {where}, not even the main node"
+        return likely(Code.MAIN_ADDRESS_NOT_LOCAL, summary, one, causes=[not_local, _FIREWALL], fix=CHECK)
+    causes = [_FIREWALL, _SAME_PORT]
+    if not waited:
+        causes += [(Code.NODE_MISSING, "the main node was never started, or failed first: read its log"), not_local]
+    summary = f"{case.cast.host(one.place.voice) or 'a node'} cannot reach the main node at {where}"
+    here = _THIS_HOST.fullmatch(one["address"]) and "That address is each host's own: it is right on one node only."
+    return likely(Code.MAIN_UNREACHABLE, summary, one, waited, here, causes=causes, fix=CHECK)
+
+
+def _launchers(case: Case) -> list[Launch]:
+    """The launches, unless they are the echoes of ranks, which rightly share a node rank."""
+    launches = [launch for launch in case.cast.launches if launch.values.keys() & {"node_rank", "port"}]
+    counts = [count for launch in launches if (count := launch.number("nodes"))]
+    if counts and len(launches) > max(counts):
+        return []
+    return sorted(launches, key=lambda launch: launch.number("node_rank") != 0)
+
+
+def _all_hang(case: Case, launches: Sequence[Launch]) -> bool:
+    """Whether launchers on several nodes printed their settings, and no rank anything."""
+    return all((launch.number("nodes") or 1) > 1 for launch in launches) and not case.cast.ranks
+
+
+def _each_meets_itself(launches: Sequence[Launch]) -> Finding | None:
+    local = [one for one in launches if _THIS_HOST.fullmatch(one.text("address")) and (one.number("nodes") or 1) > 1]
+    if len(local) < 2:
+        return None
+    return likely(
+        Code.CONFIG_INVALID,
+        f"the main address is {local[0].text('address')} on several nodes, so each looks for the others on itself",
+        *(launch.values["address"][1] for launch in local[:4]),
+        causes=[],
+        fix="Give every node the main node's name or IP address. If a script computes it, check its fallback.",
+    )
+
+
+def _ports_differ(launches: Sequence[Launch], cards: Sequence[Card]) -> Finding | None:
+    told = [(launch, card) for launch, card in zip(launches, cards, strict=True) if launch.number("port")]
+    strays = [(launch, card) for launch, card in told if launch.number("port") != told[0][0].number("port")]
+    if not strays:
+        return None
+    (main, main_card), (stray, stray_card) = told[0], strays[0]
+    return proven(
+        Code.PORT_MISMATCH,
+        f"{main_card.host} uses port {main.text('port')}, but {stray_card.host} uses port {stray.text('port')}",
+        *(launch.values["port"][1] for launch, _ in [told[0], *strays[:4]]),
+        fix=f"Use one port on every node (--main_process_port, --master_port), such as {main.text('port')}.",
+    )
+
+
+def _card(case: Case, launch: Launch, index: int) -> Card:
+    def setting(name: str, default: int) -> Setting[int]:
+        value = launch.number(name)
+        return (
+            Setting(default) if value is None else Setting(value, Origin("derived", str(launch.values[name][1].place)))
+        )
+
+    # A node that does not show the number of nodes agrees with the others.
+    nodes = max((other.number("nodes") or 0 for other in case.cast.launches[:64]), default=0)
+    ranked = "node_rank" in launch.values and launch.text("backend") in ("", "static")
+    shape = Shape(
+        nodes=setting("nodes", nodes or len(case.cast.launches)),
+        node_rank=setting("node_rank", 0) if ranked else Setting(None),
+        world=setting("world", 0) if "world" in launch.values else None,
+    )
+    return Card(nonce=str(index), host=case.cast.name(launch.voice), shape=shape)
+
+
+def _is_ip(address: str) -> bool:
+    try:
+        ipaddress.ip_address(address)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,52 @@
+"""A report as one self-contained page, to attach to a ticket."""
+
+from collections.abc import Mapping
+from importlib import resources
+
+import jinja2
+
+from rankcall.model import words
+from rankcall.model.finding import Report
+from rankcall.model.measurements import Measurements
+from rankcall.model.plan import Plan
+from rankcall.model.ranks import Scene
+from rankcall.model.secrets import redact
+from rankcall.report.html import charts, ranks
+from rankcall.report.terminal import harmless
+
+
+def render(
+    report: Report,
+    title: str,
+    *,
+    scene: Scene | None = None,
+    plan: Plan | None = None,
+    measurements: Measurements | None = None,
+    environ: Mapping[str, str] | None = None,
+) -> str:
+    """The page. Every string on it is redacted and escaped, and it has no script and no link."""
+
+    def shown(value: object) -> object:
+        return harmless(redact(value, environ)) if isinstance(value, str) else value
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (resources.files(__name__) / name).read_text("utf-8")),
+        autoescape=True,
+        finalize=shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(ranks=words.ranks, counted=words.counted, rate=charts.rate, time=charts.time)
+    views = scene.ranks if scene else ()
+    return environment.get_template("page.html").render(
+        title=title,
+        report=report,
+        grid=ranks.grid(report, scene, plan, measurements),
+        states=ranks.STATES,
+        timelines=ranks.timelines(views),
+        folds=ranks.folds(views),
+        measurements=measurements,
+        curve=charts.curve(measurements.sweep) if measurements else None,
+        matrix=charts.matrix(measurements.pairs) if measurements else None,
+    )

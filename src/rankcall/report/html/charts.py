@@ -1,0 +1,82 @@
+"""Lays out what `rankcall test` measured: the bandwidth curve and the pair matrix."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankcall.model import words
+from rankcall.model.measurements import Pair, Point
+
+LEFT, RIGHT, TOP, BOTTOM = 84, 690, 16, 220  # The plot's edges, in the units of the SVG.
+MOST_SIDE = 32  # Beyond so many ranks, a cell of the matrix stands for a block of pairs and shows its worst.
+
+_WORST_FIRST = ["corrupted", "failed", "slow", "passed"]
+
+
+class Curve(NamedTuple):
+    bus: list[tuple[float, float]]
+    algorithm: list[tuple[float, float]]
+    sizes: list[tuple[float, str]]
+    rates: list[tuple[float, str]]
+
+
+class Matrix(NamedTuple):
+    labels: list[str]
+    rows: list[list[Pair | None]]
+    block: int  # Ranks along one side of a cell.
+    fastest: float
+    troubled: list[Pair]
+
+
+def rate(value: float) -> str:
+    unit, scale = ("GB/s", 1e9) if value >= 1e9 else ("MB/s", 1e6) if value >= 1e6 else ("kB/s", 1e3)
+    return f"{value / scale:.3g} {unit}" if value else "0"
+
+
+def time(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def _size(count: int) -> str:
+    power = min(3, int(math.log2(count)) // 10)
+    return f"{count / 1024**power:.3g} {['B', 'KiB', 'MiB', 'GiB'][power]}"
+
+
+def curve(sweep: Sequence[Point]) -> Curve | None:
+    points = [point for point in sweep if point.bytes > 0]
+    top = max((max(point.bus_bandwidth, point.algorithm_bandwidth) for point in points), default=0)
+    if not top > 0:
+        return None
+    decade = 10 ** math.floor(math.log10(top / 4))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if 4 * decade * factor >= top)
+    ticks = math.ceil(top / step)
+    low, high = math.log2(points[0].bytes), math.log2(points[-1].bytes)
+
+    def x(point: Point) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (math.log2(point.bytes) - low) / (high - low or 1), 1)
+
+    def y(value: float) -> float:
+        return float(round(BOTTOM - (BOTTOM - TOP) * value / (ticks * step), 1))
+
+    return Curve(
+        [(x(point), y(point.bus_bandwidth)) for point in points],
+        [(x(point), y(point.algorithm_bandwidth)) for point in points],
+        [(x(point), _size(point.bytes)) for point in points[:: math.ceil(len(points) / 8)]],
+        [(y(step * tick), rate(step * tick)) for tick in range(ticks + 1)],
+    )
+
+
+def matrix(pairs: Sequence[Pair]) -> Matrix | None:
+    ranks = sorted({rank for pair in pairs for rank in (pair.source, pair.target)})
+    if not ranks:
+        return None
+    block = math.ceil(len(ranks) / MOST_SIDE)
+    index = {rank: position // block for position, rank in enumerate(ranks)}
+    labels = [words.spans(ranks[start : start + block]) for start in range(0, len(ranks), block)]
+    rows: list[list[Pair | None]] = [[None] * len(labels) for _ in labels]
+    ordered = sorted(pairs, key=lambda pair: (_WORST_FIRST.index(pair.result), pair.bandwidth))
+    for pair in reversed(ordered):
+        rows[index[pair.source]][index[pair.target]] = pair
+    troubled = [pair for pair in ordered if pair.result != "passed"]
+    return Matrix(labels, rows, block, max(pair.bandwidth for pair in pairs) or 1, troubled)
