@@ -1,0 +1,51 @@
+"""A last word before SIGABRT.
+
+Gloo aborts within milliseconds of receiving more than it expects, and NCCL's watchdog aborts at a timeout. Only the
+dying process knows which call it was, and a handler set with `signal.signal` never gets its turn. This one is a C
+handler that runs Python. That is not async-signal-safe, so the agent, which sees faulthandler's output, sends a
+second SIGABRT if the process lingers; `sysv_signal` has by then put the default action back.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import signal
+from typing import Callable
+
+from . import early
+
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
+_PR_GET_NAME = 16
+
+
+class AbortHook:
+    def __init__(self, last_word: Callable[[str], None]) -> None:
+        self.libc = ctypes.CDLL(None)
+        self.last_word = last_word
+        self.handler = _Handler(self._aborting)
+        self.armed = False
+
+    def arm(self) -> None:
+        ours = early.process.stack_file >= 0 and not early.diverted
+        if ours and hasattr(self.libc, "sysv_signal") and signal.getsignal(signal.SIGABRT) in (signal.SIG_DFL, None):
+            self._put_behind_faulthandler(self.handler)
+            self.armed = True
+
+    def release(self) -> None:
+        if self.armed:
+            self.armed = False
+            self._put_behind_faulthandler(None)
+
+    def _put_behind_faulthandler(self, handler: object) -> None:
+        faulthandler.disable()
+        self.libc.sysv_signal(signal.SIGABRT, handler)
+        early.enable_faulthandler(early.process.stack_file)
+
+    def _aborting(self, number: int) -> None:
+        try:
+            name = ctypes.create_string_buffer(16)
+            self.libc.prctl(_PR_GET_NAME, name)
+            early.contained(self.last_word, name.value.decode(errors="replace"))
+        finally:
+            getattr(self.libc, "raise")(number)  # abort() would raise it again by itself, but `kill -ABRT` would not.

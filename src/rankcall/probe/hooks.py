@@ -1,0 +1,141 @@
+"""Thin wrappers around the few calls of torch that the Flight Recorder does not show. Each calls the original."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import datetime
+import functools
+import inspect
+import os
+import re
+from typing import Any, Callable
+
+from . import early
+from .ledger import Group, Ledger
+
+ledger = Ledger()
+
+
+def install(torch: Any) -> None:
+    if not torch.distributed.is_available():
+        return
+    os.register_at_fork(after_in_child=lambda: Ledger.__init__(ledger))
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 8):  # The recorder used to be off by default.
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"))
+    c10d = torch.distributed.distributed_c10d
+    wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
+        (c10d, "_new_process_group_helper", functools.partial(_forming, c10d)),
+        (c10d.Work, "wait", _waiting),
+        (c10d.ProcessGroup, "send", functools.partial(_posting, "send")),
+        (c10d.ProcessGroup, "recv", functools.partial(_posting, "recv")),
+        (c10d.ProcessGroup, "recv_anysource", functools.partial(_posting, "recv_anysource")),
+        (torch.cuda.CUDAGraph, "capture_begin", functools.partial(_capturing, +1)),
+        (torch.cuda.CUDAGraph, "capture_end", functools.partial(_capturing, -1)),
+    ]
+    for owner, name, wrap in wrappers:
+        early.contained(_replace, torch, owner, name, wrap)
+
+
+def _replace(torch: Any, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(wrap(original))
+    # pybind11 tells a Python override from a call of the base method by the name of the calling frame.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)  # type: ignore[attr-defined]
+    _hide_from_compiler(torch, wrapper.__code__)  # type: ignore[attr-defined]
+    setattr(owner, name, wrapper)
+
+
+def _hide_from_compiler(torch: Any, code: object) -> None:
+    """After a graph break torch.compile takes up every new frame, and would compile ours and all that it calls."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+        else:
+            frames.skip_code(code)
+
+
+def _forming(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+    seconds = float(os.environ.get("RANKCALL_PROBE_TIMEOUT") or 0)
+
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        call = signature.bind(*arguments, **keywords)
+        begun: list[Group] = []
+        if seconds:
+            call.arguments["timeout"] = datetime.timedelta(seconds=seconds)
+        early.contained(_begin, c10d, call.arguments, begun)
+        result = original(*call.args, **call.kwargs)
+        early.contained(_formed, c10d, call.arguments, begun)
+        return result
+
+    return wrapper
+
+
+def _begin(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
+    members = given["global_ranks_in_group"]
+    session = early.session()
+    if not members:
+        members = range(given["group_size"])
+        ledger.foreign = not session.joining(given["group_rank"], given["group_size"])
+    if not ledger.foreign and early.process.rank in members:
+        name, purpose = str(given["group_name"]), given.get("group_desc") or ""
+        floors = session.floors()
+        begun.append(ledger.begin(name, members, backends_of(c10d, given["backend"]), purpose))
+        begun[0].floors = floors
+
+
+def _formed(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
+    if not ledger.foreign:
+        ledger.formed(str(given["group_name"]), begun[0] if begun else None, set(c10d._world.pg_names.values()))
+
+
+def backends_of(c10d: Any, backend: object) -> list[str]:
+    """The backends in "gloo" or "cpu:gloo,cuda:nccl"."""
+    text = str(c10d.BackendConfig(backend) if backend == "undefined" else backend)
+    return sorted({part.rpartition(":")[2] for part in text.lower().split(",")})
+
+
+def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        ledger.talkers.add(_thread.get_ident())
+        result = original(self, *arguments, **keywords)
+        if ledger.transfers:
+            ledger.finish(id(self))
+        return result
+
+    return wait
+
+
+def _posting(op: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        work = original(self, *arguments, **keywords)
+        early.contained(_post, work, self, op, [*arguments, *keywords.values()])
+        return work
+
+    return wrapper
+
+
+def _post(work: object, group: Any, op: str, given: list[Any]) -> None:
+    if len(given) < 2 or not given[0] or given[0][0].is_cuda:  # NCCL's recorder has entries for these.
+        return
+    peer = None if op == "recv_anysource" else given[1]
+    ledger.post(work, getattr(group, "group_name", ""), op.partition("_")[0], peer, given[-1])
+
+
+def _capturing(change: int, original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        # Reading NCCL's entries queries CUDA events, which would spoil a capture.
+        if change > 0:
+            with ledger.torch_lock:
+                ledger.captures += 1
+                ledger.graphs = True
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            if change < 0:
+                ledger.captures = max(0, ledger.captures - 1)
+
+    return wrapper

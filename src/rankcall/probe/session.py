@@ -1,0 +1,283 @@
+"""The probe at work in one process: a thread that sends pulses and answers looks, and the process's last words."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Iterator
+
+from . import early, stacks, threads
+from .link import Link
+
+if TYPE_CHECKING:
+    from .abort import AbortHook
+    from .recorder import Recorder
+
+PERIOD = 0.2  # Mean seconds between samples.
+QUIET_SAMPLES = 4  # While nothing changes, only one sample in so many is sent.
+SETTLED = 0.2  # An entry's `retired` lags the counters, so only entries read this long after a move are reused.
+LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
+_GOLDEN = 0.6180339887  # Spreads the samples, so that they cannot keep step with the job, and leaves `random` alone.
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_OWN_SIGNALS = {signal.SIGURG, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+
+
+class Session:
+    def __init__(self, process: early.Process) -> None:
+        self.process = process
+        self.world = int(os.environ["WORLD_SIZE"]) if os.environ.get("WORLD_SIZE", "").isdigit() else 0
+        self.link: Link | None = None
+        self.recorder: Recorder | None = None
+        self.abort: AbortHook | None = None
+        self.thread = 0
+        self.over = False
+        self.progress: object = None
+        self.moves = self.samples = self.waits = 0
+        self.moved_at = time.monotonic()
+        self.cached: tuple[int, Any] = (-1, None)
+        self.told: set[str] = set()
+        self.failed = False
+        self.exit: dict[str, Any] = {}
+        self.dead_thread = ""
+
+    # Called in the rank's own threads.
+
+    def importing_torch(self) -> None:
+        self._send("torch")
+        self._watch()
+
+    def joining(self, rank: int, world: int) -> bool:
+        """Notes that the default group is being made, and says whether it is the job that the launcher started."""
+        from .abort import AbortHook
+        from .hooks import ledger
+        from .recorder import Recorder
+
+        if self.process.rank is None:  # As under mpirun or torch.multiprocessing.spawn.
+            self.process.rank, self.world = rank, world
+            early.open_stack_file()
+        ours = (rank, world) == (self.process.rank, self.world)
+        self._send("member", ours=ours)
+        if self.recorder is None:
+            self.recorder = Recorder(sys.modules["torch"], ledger)
+            self.abort = AbortHook(self._aborting)
+            self.abort.arm()
+        self._watch()
+        return ours
+
+    def floors(self) -> dict[str, int]:
+        with self._reading() as recorder:
+            return recorder.floors() if recorder else {}
+
+    def failing(self, error: BaseException) -> None:
+        self.failed = True
+        self._send("view", **self._failure(error), **self._view(last=True))
+
+    def complain(self, error: Exception) -> None:
+        with contextlib.suppress(Exception):
+            self._tell("trouble", stacks.headline(error)[:300])
+
+    def release_abort(self) -> None:
+        if self.abort is not None:
+            self.abort.release()
+
+    def disown(self) -> None:
+        """In a forked child, which has the parent's socket and handlers but not its thread."""
+        self.over = True
+        self.release_abort()
+        if self.link is not None:
+            self.link.close()
+
+    def _watch(self) -> None:
+        if self.thread or self.link is None or not self.link.open:
+            return
+        # Unknown to `threading`, so that the script neither counts nor joins it.
+        self.thread = _thread.start_new_thread(early.contained, (self._run,))
+        faulthandler.register(early.STACK_SIGNAL, self.process.stack_file, all_threads=True)
+        atexit.register(early.contained, self._leaving)
+        self._hook_exits()
+
+    def _hook_exits(self) -> None:
+        original, earlier = sys.exit, threading.excepthook
+
+        @functools.wraps(original)
+        def exit(status: Any = None) -> Any:
+            early.contained(self._exiting, status, sys._getframe(1), sys.exc_info()[1])
+            original(status)
+
+        def excepthook(event: Any) -> None:
+            if isinstance(event.exc_value, Exception):
+                name = getattr(event.thread, "name", "")
+                self.dead_thread = f"Its thread {name} has died of {stacks.headline(event.exc_value)[:200]}"
+            earlier(event)
+
+        sys.exit, threading.excepthook = exit, excepthook  # type: ignore[assignment]
+
+    def _exiting(self, status: object, frame: FrameType, handled: BaseException | None) -> None:
+        if _thread.get_ident() == self.process.main and not self.over:
+            code = 0 if status is None else status & 0xFF if isinstance(status, int) else 1
+            self.exit = {"status": code, "stack": stacks.describe(stacks.chain(frame))}
+            if isinstance(status, str):
+                self.exit["last_words"] = [status[: stacks.LONGEST_MESSAGE]]
+            if code and isinstance(handled, Exception):  # Hydra and others print the exception and exit with 1.
+                self.exit.update(self._failure(handled))
+
+    def _leaving(self) -> None:
+        if self.over:
+            return
+        try:
+            error = getattr(sys, "last_value", None)  # Set also where the script has replaced sys.excepthook.
+            if error is not None and not self.failed and _reached_the_top(error):
+                self.exit = self._failure(error)
+            self._check_accelerate()
+            self._send("view", **{**self._view(last=True), "leaving": True, "stack": [], **self.exit})
+        finally:
+            with self._reading():  # A thread that is inside torch's C++ as Python shuts down aborts the process.
+                self.over = True
+            self.release_abort()
+
+    def _aborting(self, thread: str) -> None:
+        if self.over:
+            return
+        view = self._view(last=True)
+        words = f"SIGABRT came from the thread {thread}"
+        if "nccl" in thread and self.recorder is not None and self.recorder.overdue:
+            words += f", after an NCCL collective timeout of {self.recorder.overdue / 1000:g} s"
+        self._send("view", **view, last_words=[words])
+        if "gloo" in thread:
+            time.sleep(LINGER)
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        failed_id, label = self.process.failed_label
+        facts: dict[str, Any] = {"raised": stacks.describe_error(error)}
+        with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
+            frames = stacks.frames_of(error)
+            facts["failure"] = {**stacks.trainer_state(frames), "label": label if failed_id == id(error) else ""}
+            facts["failure"]["model"] = stacks.wrapped_model(frames)
+        return facts
+
+    # The probe's own thread.
+
+    def _run(self) -> None:
+        # A script that blocks a signal in order to wait for it must not lose it to this thread.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _OWN_SIGNALS)
+        self._send("thread", native=_thread.get_native_id(), main=self.process.main)
+        said: object = None
+        while self.link is not None and self.link.open and not self.over:
+            asked = self.link.receive(PERIOD * (0.5 + self.samples * _GOLDEN % 1))
+            try:
+                waiting = self._sample()
+                if (self.moves, waiting) != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
+                    said = (self.moves, waiting)
+                    self._pulse(waiting)
+                if asked is not None and not self.over:
+                    self._send("view", answers=asked, **self._view(last=False), cost=time.thread_time())
+            except Exception as error:
+                self.complain(error)
+
+    def _pulse(self, waiting: bool) -> None:
+        counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits}
+        self._send("pulse", patience=0, waiting=waiting, cost=time.thread_time(), **counts)
+        self._check_accelerate()
+
+    def _sample(self) -> bool:
+        talkers, unfinished, queued = {self.process.main}, False, False
+        with self._reading() as recorder:
+            if recorder is not None:
+                self._notice_moves(recorder)
+                talkers |= recorder.ledger.talkers
+                unfinished, queued = bool(recorder.unfinished("gloo")), bool(recorder.unfinished("nccl"))
+                unfinished = unfinished or bool(recorder.unrecorded)
+        blocked = queued or threads.is_waiting(talkers, unfinished)
+        self.samples += 1
+        self.waits += blocked
+        return blocked or (unfinished and self.recorder is not None and not self.recorder.unrecorded)
+
+    def _notice_moves(self, recorder: Recorder) -> None:
+        recorder.discover()
+        for reason in recorder.unrecorded.values():
+            self._tell("unrecorded", reason)
+        progress = (recorder.progress(), recorder.ledger.events)
+        if progress != self.progress:
+            self.progress, self.moves, self.moved_at = progress, self.moves + 1, time.monotonic()
+
+    def _check_accelerate(self) -> None:
+        state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+        if self.world > 1 and state is not None and state._shared_state.get("num_processes") == 1:
+            self._tell("alone", str(self.world))
+
+    # Any thread.
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Recorder | None]:
+        """The recorder, unless there is none yet or another thread is stuck in it."""
+        recorder = self.recorder
+        if recorder is None or not recorder.ledger.torch_lock.acquire(timeout=1):
+            yield None
+            return
+        try:
+            yield None if self.over else recorder
+        finally:
+            recorder.ledger.torch_lock.release()
+
+    def _view(self, last: bool) -> dict[str, Any]:
+        view: dict[str, Any] = {"interfaces": {name: os.environ[name] for name in _INTERFACES if name in os.environ}}
+        talkers: set[int] = set()
+        transfers: dict[int, list[int]] = {}
+        try:
+            with self._reading() as recorder:
+                view["stale"] = recorder is None and self.recorder is not None
+                if recorder is not None:
+                    view["groups"], transfers = recorder.groups(self._entries(recorder, last))
+                    view["graphs"], talkers = recorder.ledger.graphs, recorder.ledger.talkers
+        except Exception as error:  # A torch whose recorder we misread still has its stacks.
+            self.complain(error)
+        frames = sys._current_frames()
+        frames.pop(self.thread, None)
+        view["threads"] = threads.strands(frames, self.process.main, talkers, transfers)
+        early.contained(self._read_main_thread, stacks.chain(frames.get(self.process.main)), view)
+        return {**view, "moves": self.moves, "label": self.process.labels.get(self.process.main, "")}
+
+    def _entries(self, recorder: Recorder, last: bool) -> Any:
+        self._notice_moves(recorder)
+        moves, recorded = self.cached
+        if moves != self.moves or last:
+            recorded = recorder.read(last)
+            settled = time.monotonic() - self.moved_at >= SETTLED and not recorder.ledger.captures
+            self.cached = (self.moves, recorded) if settled else (-1, None)
+        return recorded
+
+    def _read_main_thread(self, frames: list[FrameType], view: dict[str, Any]) -> None:
+        handled = threads.handled_error(self.process.main)
+        notes = [self.dead_thread, f"It is handling {stacks.headline(handled)[:200]}" if handled else ""]
+        view.update(notes=list(filter(None, notes)), lock=stacks.awaited_lock(frames), **stacks.trainer_state(frames))
+        with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
+            view["model"] = stacks.wrapped_model(frames)
+
+    def _tell(self, what: str, detail: str) -> None:
+        if what not in self.told:
+            self.told.add(what)
+            self._send("note", what=what, detail=detail)
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        if self.link is None and self.process.rank is not None:
+            self.link = Link(f"{early.FOLDER}/socket")
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+            identity: dict[str, Any] = {"pid": os.getpid(), "rank": self.process.rank, "world": self.world}
+            identity["port"] = os.environ.get("MASTER_PORT", "")
+            self.link.send("hello", attempt=int(attempt) if attempt.isdigit() else 0, **identity)
+        if self.link is not None:
+            self.link.send(kind, **fields)
+
+
+def _reached_the_top(error: BaseException) -> bool:
+    """pytest and interactive consoles set `sys.last_value` to exceptions that they have caught."""
+    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None

@@ -1,0 +1,173 @@
+"""Reads Python stacks: where a thread is, whether it waits there, and what the frames on the way can tell."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+import zlib
+from types import FrameType
+from typing import Any, Iterable, Iterator, Sequence
+
+DEEPEST = 48  # Frames kept of one stack.
+INNERMOST = 8  # Of which this many are kept whatever they are.
+LONGEST_MESSAGE = 4000
+
+_HERE = os.path.dirname(__file__) + os.sep
+_STARTED_IN = os.getcwd()
+_LIBRARY = re.compile(r"/(?:site|dist)-packages/([^/]+)|/lib(?:64)?/python\d[\d.]*t?/(?!(?:site|dist)-)|^<frozen")
+_C10D = "torch/distributed/distributed_c10d.py"
+_DDP = "torch/nn/parallel/distributed.py"
+# Files whose frame is the innermost while a thread waits in C++ for other ranks, or only may be waiting there.
+_WAITS = (_C10D, "torch/distributed/rendezvous.py", "torch/distributed/utils.py", _DDP)
+_MAY_WAIT = {
+    "torch/autograd/graph.py": "backward",
+    "torch/autograd/__init__.py": "backward",
+    "torch/futures/__init__.py": "wait",
+    "torch/distributed/_functional_collectives.py": "wait",
+}
+_PHASES = {
+    **dict.fromkeys(["evaluate", "evaluation_loop", "predict"], "evaluation"),
+    **dict.fromkeys(["_save_checkpoint", "save_model", "push_to_hub"], "saving"),
+    "train": "training",
+}
+_COMMUNICATION = frozenset(["dist", "distributed", "barrier", "all_reduce", "all_gather", "broadcast", "accelerator"])
+# Libraries that take a lock by polling, and the attribute that holds its path.
+_LOCKS = {"filelock/_api.py": "lock_file", "torch/utils/file_baton.py": "lock_file_path"}
+
+
+def chain(frame: FrameType | None) -> list[FrameType]:
+    """A frame and its callers."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def describe(frames: Iterable[FrameType]) -> list[dict[str, Any]]:
+    return shorten([(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames])
+
+
+def shorten(stack: Sequence[tuple[str, int, str]]) -> list[dict[str, Any]]:
+    """Keeps the innermost frames, the user's own, and those through which a library was entered."""
+    stack = [place for place in stack if not place[0].startswith(_HERE)]
+    owners = [_owner(file) for file, _, _ in stack]
+    kept = [
+        {"file": _absolute(file), "line": line, "function": function}
+        for depth, (file, line, function) in enumerate(stack)
+        if depth < INNERMOST
+        or owners[depth] is None
+        or owners[depth : depth + 3] != [owners[depth]] * 3  # Three, since decorators stand in front of a function.
+        or file.endswith(_DDP)
+    ]
+    return kept[:DEEPEST]
+
+
+def _owner(file: str) -> str | None:
+    found = _LIBRARY.search(file)
+    return (found.group(1) or "python") if found else None
+
+
+def _absolute(file: str) -> str:
+    return file if file.startswith("<") else os.path.join(_STARTED_IN, file)
+
+
+def is_our_wait(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "wait" and frame.f_code.co_filename.startswith(_HERE)
+
+
+def position(frame: FrameType) -> tuple[str, bool]:
+    """The function of torch.distributed that a thread stands in, if any, and whether it can only wait there."""
+    if frame.f_code.co_filename.startswith(_HERE) and not is_our_wait(frame) and frame.f_back is not None:
+        frame = frame.f_back
+    file = frame.f_code.co_filename
+    if is_our_wait(frame) or file.endswith(_WAITS):
+        names = [outer.f_code.co_name for outer in chain(frame) if outer.f_code.co_filename.endswith(_C10D)]
+        # Elsewhere in these files it may be pickling, or waiting for something that the recorder does not show.
+        blocked = is_our_wait(frame) or frame.f_code.co_name == "_new_process_group_helper"
+        return (names[-1] if names else "wait" if is_our_wait(frame) else "DistributedDataParallel"), blocked
+    return next((name for ending, name in _MAY_WAIT.items() if file.endswith(ending)), ""), False
+
+
+def is_idle_worker(frame: FrameType) -> bool:
+    """Whether this is a thread of a pool that has no task."""
+    return frame.f_code.co_name == "_worker" and frame.f_code.co_filename.endswith("concurrent/futures/thread.py")
+
+
+def mentions_communication(frames: Iterable[FrameType]) -> bool:
+    own = (frame.f_code for frame in frames if _owner(frame.f_code.co_filename) is None)
+    return any(_COMMUNICATION.intersection(code.co_names) for code in own)
+
+
+def _within(frames: Iterable[FrameType], ending: str) -> Iterator[FrameType]:
+    return (frame for frame in frames if frame.f_code.co_filename.endswith(ending))
+
+
+def trainer_state(frames: Sequence[FrameType]) -> dict[str, Any]:
+    """The phase and step of the Trainer of transformers."""
+    known = [frame for frame in _within(frames, "transformers/trainer.py") if frame.f_code.co_name in _PHASES]
+    if not known:
+        return {}
+    # Reading a frame's locals keeps a copy of them alive, so we read the outermost frame, which holds no batch.
+    step = getattr(getattr(known[-1].f_locals.get("self"), "state", None), "global_step", None)
+    return {"phase": _PHASES[known[0].f_code.co_name], "step": step if isinstance(step, int) else None}
+
+
+def wrapped_model(frames: Sequence[FrameType]) -> dict[str, int] | None:
+    """The model that DistributedDataParallel is being given."""
+    for frame in _within(frames, _DDP):
+        module = frame.f_locals.get("module") if frame.f_code.co_name == "__init__" else None
+        if module is not None:
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            tensors = [*module.parameters(), *module.buffers()]
+            shapes = [(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
+            elements = sum(parameter.numel() for parameter in trained)
+            return {"tensors": len(trained), "elements": elements, "digest": zlib.crc32(repr(shapes).encode())}
+    return None
+
+
+def awaited_lock(frames: Sequence[FrameType]) -> str:
+    """The path of the file lock that a thread is polling for."""
+    for ending, attribute in _LOCKS.items():
+        for frame in _within(frames[:4], ending):
+            path = getattr(frame.f_locals.get("self"), attribute, None)
+            if path:
+                return os.path.abspath(path)
+    return ""
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    walk = traceback.walk_tb(error.__traceback__)
+    stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk][::-1]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        stack.insert(0, (error.filename, error.lineno, ""))
+    causes: list[str] = []
+    cause: BaseException | None = error
+    while cause is not None and len(causes) < 4:
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+        if cause is not None:
+            causes.append(headline(cause))
+    return {"type": _type_name(error), "message": _message(error), "stack": shorten(stack), "causes": causes}
+
+
+def headline(error: BaseException) -> str:
+    return f"{_type_name(error)}: {_message(error)}"
+
+
+def _type_name(error: BaseException) -> str:
+    kind = type(error)
+    return kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
+
+
+def _message(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        return "(its message cannot be printed)"
+    half = LONGEST_MESSAGE // 2  # A loader worker's error comes at the end of its message.
+    return text if len(text) <= LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
