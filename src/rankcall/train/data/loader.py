@@ -18,7 +18,7 @@ from rankcall.train.data.samplers import Skipping
 from rankcall.train.nested import send_to_device
 from rankcall.train.watchdog import announce
 
-_CARRIED_OVER = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order",)
+_CARRIED_OVER = (
     "num_workers",
     "collate_fn",
     "pin_memory",
@@ -30,7 +30,7 @@ _CARRIED_OVER = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_i
     "persistent_workers",
     "pin_memory_device",
     "in_order",
-]
+)
 _END = object()
 
 Step = tuple[Any, bool, int]
