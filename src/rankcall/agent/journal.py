@@ -53,10 +53,11 @@ class Journal:
         if tidy:
             self._disk.put(tidy)
 
-    def resume(self, report: Report) -> None:
-        """Carries on from the report of an agent that has died."""
-        self._notices = {finding.key: finding for finding in report.findings if not finding.is_error}
+    def adopt(self, report: Report) -> None:
+        """Carries on from the report of another agent, which has shown its notices already."""
+        self._notices |= {finding.key: finding for finding in report.findings if not finding.is_error}
         self._checks, self._attempts = report.checks, report.attempts
+        self.cause = self.cause or next((finding for finding in report.findings if finding.is_error), None)
 
     def tell(self, text: str) -> None:
         """A line about the course of things, which is no finding."""
@@ -86,10 +87,12 @@ class Journal:
             self._notices.pop(self.cause.key, None)
             self._save(hook=True)
 
-    def retry(self, attempt: int, cause: Finding) -> None:
-        """Keeps the cause of an attempt that is followed by another."""
-        self._attempts = [*self._attempts, Attempt(attempt, redact_all(cause, self.secrets))]
-        self.note([cause.at(Severity.WARNING).noting(f"This ended attempt {attempt + 1}.")])
+    def retry(self, attempt: int, cause: Finding | None = None) -> None:
+        """Keeps the cause of an attempt that did not end the run: by default, the one recorded with `fail`."""
+        cause, self.cause, self._outcome = cause or self.cause, None, "running"
+        if cause:
+            self._attempts = [*self._attempts, Attempt(attempt, redact_all(cause, self.secrets))]
+            self.note([cause.at(Severity.WARNING).noting(f"This ended attempt {attempt + 1}.")])
 
     def keep(self, name: str, value: msgspec.Struct) -> None:
         """Stores evidence in the run folder."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import os
 import resource
 import signal
@@ -12,6 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from rankcall.agent.attempt import Site
+from rankcall.agent.cards import new_card
 from rankcall.agent.desk import open_desk, private_folder
 from rankcall.agent.guard import Guard, Will
 from rankcall.agent.interrupts import Interrupts
@@ -23,7 +23,6 @@ from rankcall.diagnose import launchers
 from rankcall.model import words
 from rankcall.model.finding import Finding, Refusal
 from rankcall.model.request import Options, Request
-from rankcall.model.roll import Card
 from rankcall.model.secrets import redact_all, secret_arguments
 from rankcall.record import history
 from rankcall.record.folder import RunFolder
@@ -60,9 +59,9 @@ def run(request: Request, environ: Mapping[str, str], work: Work) -> int:
 
 async def _live(request: Request, environ: Mapping[str, str], journal: Journal, work: Work) -> int:
     interrupts = Interrupts(request.signals)
-    card = redact_all(_card(request), journal.secrets)
+    card = new_card(request.shape, request.options.policy, request.options.job_id, request.program)
     _allow_files(request.shape.nodes.value)
-    joiner = Joiner(card, handshake.token_from(environ.get(handshake.TOKEN)), journal.note)
+    joiner = Joiner(redact_all(card, journal.secrets), handshake.token_from(environ.get(handshake.TOKEN)), journal.note)
     status = 1
     async with contextlib.AsyncExitStack() as undo:
         undo.push_async_callback(joiner.close)
@@ -108,24 +107,6 @@ async def _settle_in(
     if joiner.listener and not request.agent_store:
         joiner.listener.close()  # Rank 0 hosts the store.
     return Site(request, environ, session, interrupts, guard, scratch, joiner.listener if request.agent_store else None)
-
-
-def _card(request: Request) -> Card:
-    program, job = request.program, request.options.job_id
-    script = os.path.basename(program.target) if program else ""
-    return Card(
-        nonce=os.urandom(8).hex(),
-        host=socket.gethostname(),
-        shape=request.shape,
-        policy=request.options.policy,
-        job=digest(job),
-        script=digest(script),
-        identity=digest(script, list(program.arguments) if program else [], request.shape.nodes.value, job),
-    )
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def _will(request: Request, journal: Journal, joiner: Joiner, membership: Membership) -> Will:

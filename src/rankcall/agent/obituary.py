@@ -66,7 +66,7 @@ def main() -> None:
         os.chdir(will.cwd)
     journal = Journal(RunFolder(Path(will.run_dir), will.node_name), os.environ, will.on_finding)
     with contextlib.suppress(Refusal):
-        journal.resume(load(journal.folder.own, "report.json", Report) or Report())
+        journal.adopt(load(journal.folder.own, "report.json", Report) or Report())
     journal.fail(will.cause)
     if will.nodes > 1:
         asyncio.run(spread(will))

@@ -85,3 +85,30 @@ def no_store(host: str, python: str, reason: str) -> Finding:
         evidence=[reason],
         fix="Give --python an interpreter that has torch 2.1 or later.",
     )
+
+
+def watching_alone(host: str, port: int) -> Finding:
+    return degraded(
+        f"{host} has not met the other nodes' watchdogs, so it watches only its own ranks",
+        f"They meet on TCP port {port} of the main node.",
+        fix=f"Run `rankcall watch` on every node, and let them through the firewall to port {port}.",
+    )
+
+
+def nothing_watched(program: str) -> Finding:
+    return degraded(
+        f"no rank was ever watched: {program} started no Python process with a RANK here",
+        "Ranks on another host or in a container are out of sight, as are those of `python -I` or `-S`.",
+        fix="Put `rankcall` directly in front of the launcher, on the host and in the container where the ranks run.",
+    )
+
+
+def failed_unexplained(host: str, program: str, code: int, silent: Sequence[int] = ()) -> Finding:
+    """Another launcher has failed, and no rank has said why. `silent` ended without a word, in this order."""
+    return Finding(
+        code=Code.CAUSE_UNKNOWN,
+        certainty=Certainty.LIKELY,
+        summary=f"{program} on {host} " + (f"exited with status {code}" if code > 0 else f"died of signal {-code}"),
+        evidence=[f"Ended without a word, as after a signal: {words.ranks(silent)}."] if silent else [],
+        fix="Its own output above says more, and `rankcall explain` can read that output from a file.",
+    )
