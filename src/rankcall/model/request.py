@@ -65,6 +65,44 @@ class Logs(Struct, frozen=True, kw_only=True):
     role: str = "default"
 
 
+class Share(Struct, frozen=True):
+    """Where a scheduler starts one launcher per GPU: this launcher's place among those of its host."""
+
+    index: int
+    count: int
+
+
+class Host(Struct, frozen=True):
+    """A machine of a hostfile or of `--hosts`."""
+
+    name: str  # As ssh takes it: an alias or `user@host` will do.
+    ranks: Setting[int] | None = None  # None: the host works it out.
+    devices: Sequence[int] = ()  # Only where a filter picks them by number.
+
+
+class OverSsh(Struct, frozen=True, kw_only=True):
+    """The command runs no ranks itself: it starts an agent on each host."""
+
+    hosts: Sequence[Host]
+    main_address: Setting[str] | None = None  # None: the address at which ssh reached the first host.
+    ssh_port: int | None = None
+    setup_script: str | None = None  # Sourced on each host first.
+    variables: Mapping[str, str] = field(default_factory=dict)  # Forwarded; they may hold secrets.
+    config: tuple[str, str] | None = None  # The config file's path and text, since a host may lack the file.
+
+
+class UnderSrun(Struct, frozen=True):
+    """The command stands in a batch script: it runs itself again under srun, with these options."""
+
+    options: Sequence[str]
+
+
+class Elastic(Struct, frozen=True):
+    """The number of nodes may change: this torchrun command runs under `watch`."""
+
+    command: Sequence[str]
+
+
 class Request(Struct, frozen=True, kw_only=True):
     dialect: Dialect
     shape: Shape
@@ -79,3 +117,7 @@ class Request(Struct, frozen=True, kw_only=True):
     shutdown_timeout: float = 30  # Between such a signal and SIGKILL.
     settings: Mapping[str, Setting[object]] = field(default_factory=dict)  # Everything, for --dry_run.
     warnings: Sequence[Finding] = ()
+    protocol: Literal["torchrun", "deepspeed", "plain"] = "torchrun"  # Whose rank variables; "plain" has none.
+    local_rank_argument: bool = False  # DeepSpeed's `--local_rank=N` goes before the script's arguments.
+    share: Share | None = None
+    start: OverSsh | UnderSrun | Elastic | None = None  # None: this process is the node's agent.

@@ -1,0 +1,206 @@
+"""Reads a launch command, with its variables, config file and scheduler, into a Request."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from rankcall.config import values
+from rankcall.config.accelerate_file import add_config, find_config
+from rankcall.config.assignment import Assignment, find_assignment
+from rankcall.config.command_line import read_flags
+from rankcall.config.complaints import conflict, invalid, quoted
+from rankcall.config.counts import Count, count_ranks
+from rankcall.config.elastic import elastic_request
+from rankcall.config.exports import build_exports, older_names
+from rankcall.config.files import missing
+from rankcall.config.flags import dialects, own
+from rankcall.config.given import Given, from_variable
+from rankcall.config.interpreter import choose_python
+from rankcall.config.job import Job
+from rankcall.config.own import options
+from rankcall.config.placement import place
+from rankcall.config.schedulers import kubeflow
+from rankcall.config.shape import adopt_pet_variables, apply_rendezvous_options, build_shape
+from rankcall.config.strategy import Strategy, choose_strategy
+from rankcall.config.traps import keep_cpu_ranks_in_step, warn_of_traps
+from rankcall.model.request import Dialect, Logs, OverSsh, Program, Request, Shape, Stream
+from rankcall.model.setting import Setting
+
+_COMMANDS = {"accelerate": "accelerate launch"}
+_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+_BOTH: frozenset[Stream] = frozenset({"stdout", "stderr"})
+
+
+def read_request(
+    dialect: Dialect,
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    count_devices: Callable[[str], int],
+    *,
+    needs_program: bool = True,
+    prog: str | None = None,
+) -> Request:
+    """Raises Refusal for bad input. `count_devices(python)` is called once at most, if the job depends on it."""
+    prog = prog or f"rankcall {_COMMANDS.get(dialect, dialect)}"
+    given, rest = _read_command(dialect, argv, environ, prog)
+    python = choose_python(dialect, given, environ)
+    assignment = find_assignment(environ)
+    job = _read_job(dialect, given, environ, assignment, functools.cache(lambda: count_devices(python.value)))
+    if needs_program and not rest:
+        raise invalid(f"{prog} was given no script", f"Name it after the flags: {prog} [flags] train.py")
+    program = _program(given, rest)
+    if isinstance(given["nodes"], tuple):
+        return elastic_request(job, program, python)
+    given.refuse_unsupported()
+    request = _assemble(job, assignment, program, python, needs_program)
+    if program and not isinstance(request.start, OverSsh):  # Over ssh, only the hosts need the script.
+        _check_exists(program, environ)
+    return request
+
+
+def peek_run_dir(argv: Sequence[str], environ: Mapping[str, str]) -> str | None:
+    """The run folder of a command line that may be refused. An unknown flag is taken to have a value."""
+    flags = dialects.by_name(dialects.GROUPS["launch"])
+    run_dir, words, wants_value = environ.get("RANKCALL_RUN_DIR"), iter(argv), False
+    for word in words:
+        name, equals, value = word.lstrip("-").partition("=")
+        name = name.replace("-", "_")
+        if word == "--" or not (word.startswith("-") or wants_value):
+            break
+        if word.startswith("--") and name == "run_dir":
+            run_dir, wants_value = value if equals else next(words, run_dir), False
+        else:
+            wants_value = word.startswith("-") and not equals and (name not in flags or flags[name].parse is not None)
+    return run_dir if run_dir and not run_dir.startswith("--") else None
+
+
+def _read_command(
+    dialect: Dialect, argv: Sequence[str], environ: Mapping[str, str], prog: str
+) -> tuple[Given, list[str]]:
+    groups = dialects.GROUPS[dialect]
+    given = Given(dialects.rows(groups))
+    rest = read_flags(argv, groups, given, prog, abbreviations=dialect in ("torchrun", "deepspeed"))
+    given.add_variables("RANKCALL_", dialects.rows(dialects.OWN), environ)
+    if dialect == "launch":
+        given.add_variables("RANKCALL_", [own.HOSTS], environ)
+    if dialect == "torchrun" or (dialect == "launch" and kubeflow.is_elastic(environ)):
+        given.add_variables("PET_", dialects.rows(dialects.TORCHRUN), environ)
+    given.supply("shutdown_timeout", from_variable(environ, values.duration, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"))
+    return given, rest
+
+
+def _read_job(
+    dialect: Dialect,
+    given: Given,
+    environ: Mapping[str, str],
+    assignment: Assignment | None,
+    count_devices: Callable[[], int],
+) -> Job:
+    if dialect not in ("accelerate", "launch"):
+        return Job(dialect, given, environ, None, Strategy(), count_devices)
+    source = assignment.config if assignment else find_config(given, environ)
+    config = add_config(*source, given) if source else None
+    job = Job(dialect, given, environ, config, choose_strategy(given, config), count_devices)
+    if dialect == "accelerate":
+        adopt_pet_variables(job)
+    return job
+
+
+def _assemble(
+    job: Job, assignment: Assignment | None, program: Program | None, python: Setting[str], is_launch: bool
+) -> Request:
+    given = job.given
+    placement = place(job, assignment)
+    apply_rendezvous_options(given)
+    count = count_ranks(job)
+    shape = build_shape(job, count)
+    exports = build_exports(job, count, placement) | keep_cpu_ranks_in_step(job, count, program)
+    if job.follows_accelerate:
+        exports |= older_names(exports, job.environ)
+        warn_of_traps(job, count)
+    plain = count.strategy.kind == "single" and is_launch
+    return Request(
+        dialect=job.dialect,
+        shape=shape,
+        options=options(given),
+        program=program,
+        python=python,
+        device=_device(job, count),
+        exports=exports,
+        agent_store=not placement.deepspeed,
+        logs=_logs(given, shape.ranks.value),
+        signals=given["signals_to_handle"] or _SIGNALS,
+        shutdown_timeout=30 if given["shutdown_timeout"] is None else given["shutdown_timeout"],
+        protocol="deepspeed" if placement.deepspeed else "plain" if plain else "torchrun",
+        local_rank_argument=placement.deepspeed and _passes_local_rank(job),
+        share=placement.share,
+        start=placement.start,
+        settings=_settings(given, shape, python),
+        warnings=given.all_warnings(),
+    )
+
+
+def _passes_local_rank(job: Job) -> bool:
+    # Accelerate gives DeepSpeed's launcher --no_local_rank, except under nossh.
+    return not job.given["no_local_rank"] and (job.dialect == "deepspeed" or job.given["launcher"] == "nossh")
+
+
+def _device(job: Job, count: Count) -> Literal["cpu", "gpu", "any"]:
+    if count.strategy.cpu:
+        return "cpu"
+    # DeepSpeed also runs on CPUs, and MULTI_XPU and its kind are not GPUs that NVML knows.
+    of_another_make = job.given["distributed_type"] not in (None, "NO", "MULTI_GPU", "FSDP", "DEEPSPEED")
+    return "gpu" if count.strategy.kind in ("ddp", "fsdp") and not of_another_make else "any"
+
+
+def _program(given: Given, words: Sequence[str]) -> Program | None:
+    if given["module"] and given["no_python"]:
+        module, no_python = given.setting("module").origin, given.setting("no_python").origin
+        raise conflict(f"{module} and {no_python} rule each other out", "Keep one of the two.")
+    if not words:
+        return None
+    if given["run_path"] or not (given["module"] or given["no_python"]):
+        return Program("script", words[0], words[1:])
+    return Program("module" if given["module"] else "executable", words[0], words[1:])
+
+
+def _check_exists(program: Program, environ: Mapping[str, str]) -> None:
+    target = program.target
+    if program.kind == "script" and not os.path.exists(target):
+        if shutil.which(target, path=environ.get("PATH")):
+            fix = "Leave the interpreter out, or pass --no_python to run a program from PATH."
+            raise invalid(f"{quoted(target)} is a program on PATH, and not a script", fix)
+        raise missing(target, "the script")
+    if program.kind == "executable" and not shutil.which(target, path=environ.get("PATH")):
+        if not os.path.exists(target):
+            raise missing(target, "the program")
+        raise invalid(f"{quoted(target)} cannot be run", "Make it executable, and name it with its folder: ./NAME.")
+
+
+def _logs(given: Given, ranks: int) -> Logs:
+    if folder := given["enable_each_rank_log"]:
+        return Logs(folder=folder, layout="deepspeed", redirected=dict.fromkeys(range(ranks), _BOTH))
+
+    def streams(key: str, rank: int) -> frozenset[Stream]:
+        chosen: Mapping[int | None, frozenset[Stream]] = given[key] or {}
+        return chosen.get(rank, chosen.get(None, frozenset()))
+
+    teed = {rank: streams("tee", rank) for rank in range(ranks)}
+    redirected = {rank: streams("redirects", rank) - teed[rank] for rank in range(ranks)}
+    return Logs(
+        folder=given["log_dir"],
+        redirected={rank: chosen for rank, chosen in redirected.items() if chosen},
+        teed={rank: chosen for rank, chosen in teed.items() if chosen},
+        shown=frozenset(given["local_ranks_filter"]) if given["local_ranks_filter"] else None,
+        role=given["role"] or "default",
+    )
+
+
+def _settings(given: Given, shape: Shape, python: Setting[str]) -> dict[str, Setting[Any]]:
+    """What decides the job comes first, as it was settled; then the rest, as it was read."""
+    settled = {name: getattr(shape, name) for name in ("nodes", "node_rank", "ranks", "main_address", "main_port")}
+    settled["python"] = python
+    written = {key: Setting(entry.text, entry.origin) for key, entry in given.entries.items()}
+    return settled | {key: setting for key, setting in (given.used | written).items() if key not in settled}

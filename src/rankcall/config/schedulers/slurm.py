@@ -1,0 +1,118 @@
+"""Slurm, inside a step of srun or in a bare batch script."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+from rankcall.config import values
+from rankcall.config.given import from_variable
+from rankcall.config.schedulers.allocation import Allocation
+from rankcall.model.request import Share, UnderSrun
+from rankcall.model.setting import Origin, Setting
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch, extern and interactive steps from here up.
+_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
+_PATTERN = re.compile(r"(?:[\w.-]|\[[\d,-]+\])+")
+
+
+def read(environ: Mapping[str, str]) -> Allocation | None:
+    if not (job := environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")):
+        return None
+    step = environ.get("SLURM_STEP_ID", "0")
+    special = not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP
+    # Under `srun --pty bash`, a typed command runs in the first task only.
+    if "SLURM_STEP_NODELIST" in environ and not special and "SLURM_PTY_PORT" not in environ:
+        return _step(environ, f"{job}.{step}")
+    return Allocation(
+        scheduler="Slurm",
+        launchers=_count(environ, "SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"),
+        node_rank=None,
+        main_address=lambda: _main_address(environ, "SLURM_JOB_NODELIST"),
+        job_id=Setting(job, Origin("scheduler", "SLURM_JOB_ID")),
+        srun=lambda nodes: _srun(environ, nodes),
+    )
+
+
+def _step(environ: Mapping[str, str], job_id: str) -> Allocation:
+    hosts = _count(environ, "SLURM_STEP_NODELIST", "SLURM_STEP_NUM_NODES")
+    host_rank = from_variable(environ, values.node_rank, "SLURM_NODEID") or Setting(0)
+    tasks = from_variable(environ, values.node_count, "SLURM_STEP_NUM_TASKS")
+    share = None
+    if hosts and tasks and tasks.value > hosts.value:
+        index = from_variable(environ, values.node_rank, "SLURM_LOCALID") or Setting(0)
+        here = from_variable(environ, lambda text: _tasks_on(host_rank.value, text), "SLURM_STEP_TASKS_PER_NODE")
+        share = Share(index.value, here.value if here else tasks.value // hosts.value)
+    return Allocation(
+        scheduler="Slurm",
+        launchers=tasks if share else hosts,
+        node_rank=from_variable(environ, values.node_rank, "SLURM_PROCID") if share else host_rank,
+        main_address=lambda: _main_address(environ, "SLURM_STEP_NODELIST"),
+        main_port=from_variable(environ, values.port, "MASTER_PORT"),
+        job_id=Setting(job_id, Origin("scheduler", "SLURM_JOB_ID")),
+        hosts=hosts if share else None,
+        host_rank=host_rank,
+        share=share,
+    )
+
+
+def _srun(environ: Mapping[str, str], nodes: int) -> UnderSrun:
+    """One agent on each node, with all that the job holds there, whatever tasks the batch script asked for."""
+    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none", "--export=ALL"]
+    # --kill-on-bad-exit would end the other agents before they have said why the job failed.
+    options += ["--kill-on-bad-exit=0", "--wait=0", "--whole"]
+    return UnderSrun([*options, "--overlap"] if "SLURM_PTY_PORT" in environ else options)
+
+
+def _count(environ: Mapping[str, str], node_list: str, *counts: str) -> Setting[int] | None:
+    stated = from_variable(environ, values.node_count, *counts)
+    return stated or from_variable(environ, lambda text: len(expand(text)), node_list)
+
+
+def _main_address(environ: Mapping[str, str], node_list: str) -> Setting[str] | None:
+    return from_variable(environ, lambda text: expand(text)[0], node_list)
+
+
+def _tasks_on(node: int, text: str) -> int:
+    """From a list such as `2(x3),1`."""
+    for tasks, repeats in re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", text):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    raise values.BadValue("does not cover this node", "Leave Slurm's variables as srun sets them.")
+
+
+def expand(node_list: str) -> list[str]:
+    """The names in a compressed list such as `login,n[01-03,07]` or `r[1-2]n[1-4]`."""
+    patterns = _PATTERN.findall(node_list) if len(node_list) <= 2**20 and _is_balanced(node_list) else []
+    if not patterns or ",".join(patterns) != node_list:
+        raise _bad("is not a list of nodes")
+    names: list[str] = []
+    for pattern in patterns:
+        # Splitting at the brackets leaves plain text at the even places and ranges at the odd ones.
+        parts, size = [], 1
+        for place, part in enumerate(re.split(r"[][]", pattern)):
+            parts.append(list(_numbers(part)) if place % 2 else [part])
+            size *= len(parts[-1])
+            if len(names) + size > values.MOST_NODES or len(parts) > 32:
+                raise _bad(f"names more than the limit of {values.MOST_NODES:,} nodes")
+        names += map("".join, product(*parts))
+    return names
+
+
+def _is_balanced(text: str) -> bool:
+    return re.fullmatch(r"(?:\[\])*", re.sub(r"[^][]", "", text)) is not None
+
+
+def _numbers(ranges: str) -> Iterator[str]:
+    total = 0
+    for written in ranges.split(","):
+        if not (found := _RANGE.fullmatch(written)) or int(found[2] or found[1]) < int(found[1]):
+            raise _bad("is not a list of nodes")
+        numbers = range(int(found[1]), int(found[2] or found[1]) + 1)
+        if (total := total + len(numbers)) > values.MOST_NODES:
+            raise _bad(f"names more than the limit of {values.MOST_NODES:,} nodes")
+        yield from (str(number).zfill(len(found[1])) for number in numbers)
+
+
+def _bad(problem: str) -> values.BadValue:
+    return values.BadValue(problem, "Leave Slurm's variables as srun and sbatch set them, such as n[01-03,07].")
