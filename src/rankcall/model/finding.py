@@ -32,6 +32,19 @@ class Location(Struct, frozen=True, omit_defaults=True):
     role: str = ""  # Set when the line is not the rank's own, such as "loader worker 2".
 
 
+class PathEnd(Struct, frozen=True):
+    first_rank: int
+    last_rank: int
+    setting: str  # The node's GLOO_ or NCCL_SOCKET_IFNAME variable when the path was tried; empty if unset.
+
+
+class BrokenPath(Struct, frozen=True):
+    """A path that a backend needs, as long as the nodes at its ends keep these settings."""
+
+    backend: str
+    ends: Sequence[PathEnd]
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     """One cause or risk. `nodes` and `ranks` are those at fault, not those who suffer.
 
@@ -48,6 +61,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     locations: Sequence[Location] = ()
     evidence: Sequence[str] = ()
     fix: str
+    paths: Sequence[BrokenPath] = ()  # Only on preflight's findings about the network.
 
     @property
     def is_error(self) -> bool:

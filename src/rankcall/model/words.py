@@ -43,3 +43,9 @@ def duration(seconds: float) -> str:
 
 def endpoint(address: str, port: int) -> str:
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def size(count: float) -> str:
+    """`64 MiB` or `1.5 GiB`."""
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{round(count / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
