@@ -1,0 +1,22 @@
+"""Checks what a job will use before its ranks start, and repairs what is safe. It never stops a job."""
+
+from collections.abc import Mapping
+
+from rankcall.diagnose import ledger
+from rankcall.model.request import Request
+from rankcall.trials.survey import Survey
+from rankcall.trials.team import Team
+
+
+async def preflight(team: Team, request: Request, environ: Mapping[str, str]) -> Mapping[str, str]:
+    """Publishes its findings, tabulates its rows, and returns the variables to add to this node's ranks."""
+    survey = Survey(team.plan, team.node, request, environ)
+    await survey.take()
+    if len(team.plan.members) > 1 or survey.offer:
+        from rankcall.trials.together import check_together
+
+        return await check_together(team, survey)
+    table, hosts = {name: {0: result} for name, result in survey.results.items()}, [team.plan.members[0].host]
+    team.publish(*ledger.findings(table, hosts))
+    team.tabulate(*ledger.rows(table, hosts, team.plan.policy.ignore))
+    return {}
