@@ -1,0 +1,60 @@
+"""How long each rank has been waiting without a move, kept so that a pulse and a question both cost little."""
+
+from collections import OrderedDict
+
+from rankcall.model.ranks import Pulse
+
+
+class Stillness:
+    def __init__(self) -> None:
+        self.pulses: dict[int, Pulse] = {}
+        self.since: OrderedDict[int, float] = OrderedDict()  # The ranks that wait or are stopped, the longest first.
+        self.unexamined: OrderedDict[int, float] = OrderedDict()  # Those of them whose wait no look has weighed.
+        self.gone: set[int] = set()
+        self.changed_at = 0.0  # When a rank last moved, began to wait or went.
+
+    def hear(self, pulse: Pulse, now: float) -> bool:
+        """Takes a pulse, and says whether the rank has moved."""
+        rank, earlier = pulse.rank, self.pulses.get(pulse.rank)
+        self.pulses[rank] = pulse
+        moved = earlier is not None and pulse.moves != earlier.moves
+        held = (pulse.waiting or pulse.stopped) and not pulse.gone
+        if moved or held != (rank in self.since) or pulse.gone != (rank in self.gone):
+            self.changed_at = now
+            self.since.pop(rank, None)
+            self.unexamined.pop(rank, None)
+            if held:
+                self.since[rank] = self.unexamined[rank] = now
+            (self.gone.add if pulse.gone else self.gone.discard)(rank)
+        return moved
+
+    def forget(self, rank: int) -> None:
+        for table in (self.pulses, self.since, self.unexamined):
+            table.pop(rank, None)
+        self.gone.discard(rank)
+
+    def postpone(self, seconds: float) -> None:
+        """Leaves a span of time out of every wait."""
+        self.changed_at += seconds
+        for table in (self.since, self.unexamined):
+            for rank in table:
+                table[rank] += seconds
+
+    @property
+    def is_total(self) -> bool:
+        """Whether every rank that is still there waits."""
+        return bool(self.since) and len(self.since) + len(self.gone) == len(self.pulses)
+
+    def longest(self, now: float) -> float:
+        return now - next(iter(self.since.values()), now)
+
+    def longest_unexamined(self, now: float) -> float:
+        return now - next(iter(self.unexamined.values()), now)
+
+    def examine(self, now: float, seconds: float) -> None:
+        while self.unexamined and self.longest_unexamined(now) >= seconds:
+            self.unexamined.popitem(last=False)
+
+    def waited(self, now: float, seconds: float) -> dict[int, float]:
+        """The ranks that have waited at least so long, and how long."""
+        return {rank: now - since for rank, since in self.since.items() if now - since >= seconds}

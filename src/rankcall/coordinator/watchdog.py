@@ -1,0 +1,199 @@
+"""Decides when to look at a running job, and what to say about each look. Pure: the time is passed in."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankcall.coordinator.pace import Pace
+from rankcall.coordinator.stillness import Stillness
+from rankcall.diagnose import hangs, stalls
+from rankcall.diagnose.waits import Waits
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding, Severity
+from rankcall.model.ranks import Pulse, Scene
+from rankcall.model.request import Policy
+
+# All in seconds. A look holds each rank's GIL for some 30 ms, which is why a job that runs is left alone.
+TOTAL_AFTER = 0.7  # A first look, once every rank waits.
+PARTIAL_AFTER = 1.5  # The same while others still run, which in many healthy jobs happens at every step,
+PARTIAL_EVERY = 60  # so it is rationed.
+SECOND_LOOK = 0.4
+IDLE_NOTICE = 5.0
+WORKING_NOTICE = 30.0
+LONGEST_GAP = 30.0  # Between looks at a stall that goes on.
+BROKEN_PATH_AFTER = 5.0
+MOVING_AFTER = 0.3  # A call that fails counts as a move too, and the failure is known a moment later.
+SUSPENDED = 8.0  # With no question for so long, we were ourselves suspended, most likely with the whole job.
+THINNING = 3  # A place is told again when a wait there has lasted this many times as long.
+MOST_PLACES = 1024
+
+
+class _Sighting(NamedTuple):
+    """What a look showed, to be held against the next."""
+
+    key: object
+    moves: dict[int, int]
+    at: float
+
+
+class Watchdog:
+    """One for each attempt."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        given = policy.notice_after
+        self._idle_notice = IDLE_NOTICE if given is None else given
+        self._working_notice = WORKING_NOTICE if given is None else given
+        self._first = max(TOTAL_AFTER, min(IDLE_NOTICE, self._idle_notice, policy.hang_timeout or math.inf))
+        self._still = Stillness()
+        self._pace = Pace()
+        self._asked_at: float | None = None
+        self._looked_at = self._partial_at = -math.inf
+        self._next_look = math.inf
+        self._sighting: _Sighting | None = None
+        self._earlier: set[object] = set()  # The places of the previous look's stalls.
+        self._told: dict[object, float] = {}  # By place: the wait at which it is told next.
+        self._stalled: set[int] = set()  # The waiting ranks of the latest notice that have not moved since.
+        self._moving: tuple[Code, float] | None = None  # That notice's code, and when its stall began.
+        self._freed_at = math.inf
+
+    def heard(self, pulses: Sequence[Pulse], now: float) -> None:
+        self._skip_suspension(now)
+        for pulse in pulses:
+            if self._still.hear(pulse, now) and pulse.rank in self._stalled:
+                self._stalled.remove(pulse.rank)
+                self._freed_at = math.inf if self._stalled else now
+
+    def wants_look(self, now: float) -> bool:
+        self._skip_suspension(now)
+        self._asked_at = now
+        still = self._still
+        if not still.since or now - self._looked_at < SECOND_LOOK:
+            return False
+        if now >= self._next_look or still.longest_unexamined(now) >= self._first - SECOND_LOOK:
+            return True
+        if still.is_total:
+            return now - still.changed_at >= TOTAL_AFTER and self._looked_at < still.changed_at + TOTAL_AFTER
+        return still.longest_unexamined(now) >= PARTIAL_AFTER and now - self._partial_at >= PARTIAL_EVERY
+
+    def _skip_suspension(self, now: float) -> None:
+        if self._asked_at is not None and now - self._asked_at > SUSPENDED:
+            self._still.postpone(now - self._asked_at)
+            self._asked_at = now
+
+    def judge(self, scene: Scene, now: float) -> list[Finding]:
+        """The error that stops the job, or the notices that are due."""
+        self._skip_suspension(now)
+        still = self._still
+        for rank in (rank for node in scene.absent for rank in node.ranks):
+            still.forget(rank)
+        self._pace.hosts = {view.rank: view.host for view in scene.ranks}
+        if not still.is_total and still.longest(now) < self._first - SECOND_LOOK:
+            self._partial_at = now
+        still.examine(now, self._first)
+        self._asked_at, self._looked_at, self._next_look = now, now, math.inf
+        waits = Waits(scene)
+        if (proof := hangs.prove(waits, patient=still.longest(now) < IDLE_NOTICE)) and self._heeds(proof.finding):
+            return [proof.finding] if self._seen_twice(proof, waits, now) else []
+        self._sighting = None
+        findings = self._suspicions(waits, now)
+        if (wrong := hangs.silent_mismatch(waits)) and self._is_due(_place(wrong), 1):
+            findings.append(wrong)
+        return findings
+
+    def _heeds(self, finding: Finding) -> bool:
+        return finding.code not in self.policy.ignore
+
+    def _seen_twice(self, proof: hangs.Proof, waits: Waits, now: float) -> bool:
+        sighting = _Sighting(proof.finding.key, {rank: waits.views[rank].moves for rank in proof.witnesses}, now)
+        if self._sighting is None or self._sighting[:2] != sighting[:2]:
+            self._sighting = sighting
+        self._next_look = self._sighting.at + SECOND_LOOK
+        return now >= self._next_look
+
+    def _suspicions(self, waits: Waits, now: float) -> list[Finding]:
+        waited = self._still.waited(now, self._first - 2 * SECOND_LOOK)
+        # A pulse is up to half a second old, so a rank counts only if the look agrees that it has not moved.
+        waited = {
+            rank: seconds
+            for rank, seconds in waited.items()
+            if rank in waits.views and waits.views[rank].moves == self._still.pulses[rank].moves
+        }
+        waiters = sorted(rank for rank in waited if rank in waits.of)
+        found = hangs.suspect(waits, waiters) if waiters else []
+        stopped = [waits.views[rank] for rank in sorted(waited) if waits.views[rank].activity == "stopped"]
+        if stopped and not any(view.threads for view in waits.scene.ranks):  # Without probes, no wait can be seen.
+            found, waiters = [stalls.Stall(stalls.frozen(stopped), False)], [view.rank for view in stopped]
+        if self._still.since:
+            self._next_look = now + self._gap(self._still.longest(now))
+        if not found:
+            self._earlier = set()
+            return []
+        longest = max(waited[rank] for rank in waiters)
+        if error := self._error(waits, found, longest, now):
+            return [error]
+        earlier, self._earlier = self._earlier, {_place(stall.finding) for stall in found}
+        due = [stall.finding for stall in found if self._is_told(stall, earlier, longest)]
+        if due:
+            self._stalled, self._moving, self._freed_at = set(waiters), (due[0].code, now - longest), math.inf
+        return [finding.noting(f"The wait has lasted {words.duration(longest)}.") for finding in due]
+
+    def _is_told(self, stall: stalls.Stall, earlier: set[object], waited: float) -> bool:
+        """Two looks must agree on a place: a rank that works in bursts is not idle."""
+        place = _place(stall.finding)
+        if waited < (self._working_notice if stall.working else self._idle_notice):
+            return False
+        if place not in earlier and self._told.get(place, 0) <= waited:
+            self._next_look = min(self._next_look, self._looked_at + 2 * SECOND_LOOK)
+            return False
+        return self._is_due(place, waited)
+
+    def _is_due(self, place: object, waited: float) -> bool:
+        if waited < self._told.get(place, 0):
+            return False
+        if len(self._told) >= MOST_PLACES:
+            del self._told[next(iter(self._told))]
+        self._told[place] = waited * THINNING
+        return True
+
+    def _gap(self, waited: float) -> float:
+        """The time to the next look: soon at first, then ever more rarely, and at each deadline."""
+        if waited < self._first - SECOND_LOOK:
+            return math.inf  # The waits that no look has weighed bring the next one about.
+        timeout = self.policy.hang_timeout or math.inf
+        deadlines = (self._idle_notice, self._working_notice - SECOND_LOOK, self._working_notice, timeout)
+        gap = 1 if waited < 2 * BROKEN_PATH_AFTER or timeout <= waited < 2 * timeout else min(waited / 4, LONGEST_GAP)
+        return min([gap, *(deadline - waited for deadline in deadlines if deadline > waited)])
+
+    def _error(self, waits: Waits, found: Sequence[stalls.Stall], waited: float, now: float) -> Finding | None:
+        quiet = now - self._still.changed_at >= BROKEN_PATH_AFTER
+        if quiet and (broken := hangs.broken_path(waits)) and self._heeds(broken):
+            return broken
+        timeout = self.policy.hang_timeout
+        if not timeout or waited < timeout:
+            return None
+        for finding in filter(self._heeds, (stall.finding for stall in found)):
+            # A rank that goes on communicating with others is making the job's progress, however long some wait.
+            culprits = [waits.views[rank] for rank in finding.ranks]
+            if not culprits or any(view.still >= timeout - 1 or view.ending for view in culprits):
+                lasted = f"The wait has lasted {words.duration(waited)}, and hang_timeout is {words.duration(timeout)}."
+                return hangs.as_cause(finding, lasted)
+        return None
+
+    def remarks(self, now: float) -> list[Finding]:
+        """What needs no look."""
+        findings = [slow] if (slow := self._pace.check(self._still.pulses, now)) else []
+        if self._moving and now - self._freed_at >= MOVING_AFTER:
+            code, began = self._moving
+            evidence = [f"The wait lasted {words.duration(self._freed_at - began)}."]
+            summary, fix = "The job moves again.", "Nothing, if that wait was expected."
+            findings.append(Finding(code=code, severity=Severity.NOTE, summary=summary, evidence=evidence, fix=fix))
+            self._moving = None
+        return findings
+
+
+def _place(finding: Finding) -> object:
+    """Where a stall is. A working rank's own line changes from look to look, so it is the waiting ranks' lines."""
+    waiting = frozenset((place.file, place.line) for place in finding.locations if place.rank not in finding.ranks)
+    return finding.code, tuple(finding.ranks), tuple(finding.nodes), waiting

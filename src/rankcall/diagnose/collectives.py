@@ -1,0 +1,202 @@
+"""Ranks that issued different collectives at one sequence number of one group."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from rankcall.diagnose import callers
+from rankcall.diagnose.waits import Team, Wait, Waits
+from rankcall.model import words
+from rankcall.model.calls import Call, Shapes
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+from rankcall.model.ranks import RankView
+
+# c10::ScalarType's names, with torch's own and the width in bytes.
+_TYPES = {
+    "Float": ("float32", 4),
+    "Double": ("float64", 8),
+    "Half": ("float16", 2),
+    "BFloat16": ("bfloat16", 2),
+    "Long": ("int64", 8),
+    "Int": ("int32", 4),
+    "Short": ("int16", 2),
+    "Char": ("int8", 1),
+    "Byte": ("uint8", 1),
+    "Bool": ("bool", 1),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+}
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_COPYING = ("broadcast", "all_gather", "gather", "scatter")
+
+Side = list[tuple[RankView, Call]]
+
+
+class Mismatch(NamedTuple):
+    team: Team
+    number: int
+    sides: Sequence[Side]  # The smallest first.
+    differs: str  # "op", "size" or "objects".
+
+    @property
+    def calls(self) -> Iterator[tuple[RankView, Call]]:
+        return (pair for side in self.sides for pair in side)
+
+    @property
+    def odd(self) -> list[RankView]:
+        """The ranks outside the largest side. With no largest side, nobody is known to be at fault."""
+        tied = len(self.sides[-1]) == len(self.sides[-2])
+        return [] if tied else [view for side in self.sides[:-1] for view, _ in side]
+
+
+@lru_cache(maxsize=4096)
+def _signature(nccl: bool, op: str, inputs: Shapes, outputs: Shapes, dtype: str) -> tuple[str, Hashable]:
+    """What must agree between ranks: the collective, and its size where that is known and may not differ."""
+    op = callers.plain(op)
+    if nccl and op == "barrier":  # ProcessGroupNCCL::barrier is an all-reduce of one float.
+        return "all_reduce", (1, "Float")
+    totals = [sum(map(math.prod, side)) for side in (inputs, outputs) if side]
+    if not totals or not dtype or (nccl and op in ("gather", "scatter")):
+        return op, None
+    # The root of a gather or scatter has everyone's part on one side, and its own on the other.
+    elements = min(totals) if op in ("gather", "scatter") else totals[0]
+    if op in _REDUCING:
+        return op, (elements, dtype)
+    # A copy moves bytes: two floats may be received as eight bytes.
+    return op, (elements * _TYPES[dtype][1] if op in _COPYING and dtype in _TYPES else None)
+
+
+def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
+    """Each group's differences, oldest first. With `objects`, pickles against tensors of the same size count too."""
+    for team in waits.teams.values():
+        nccl = team.backend == "nccl"
+        by_number: dict[int, dict[tuple[str, Shapes, Shapes, str], Side]] = {}
+        for rank, side in team.sides.items():
+            view = waits.views[rank]
+            for call in side.calls:
+                if call.number and call.op != "coalesced":
+                    forms = by_number.setdefault(call.number, {})
+                    forms.setdefault((call.op, call.inputs, call.outputs, call.dtype), []).append((view, call))
+        for number, forms in sorted(by_number.items()):
+            signed = [(_signature(nccl, *form), side) for form, side in forms.items()]
+            ways = {
+                "op": [(op, side) for (op, _), side in signed],
+                "size": [(size, side) for (_, size), side in signed if size is not None],
+                "objects": [_objects(pair) for side in forms.values() for pair in side if objects and pair[1].stack],
+            }
+            for differs, keyed in ways.items():
+                if len(sides := _merge(keyed)) > 1:
+                    yield Mismatch(team, number, sides, differs)
+                    break
+
+
+def _objects(pair: tuple[RankView, Call]) -> tuple[Hashable, Side]:
+    return any("object" in frame.function and frame.file.endswith(callers.C10D) for frame in pair[1].stack), [pair]
+
+
+def _merge(keyed: Sequence[tuple[Hashable, Side]]) -> list[Side]:
+    if len({key for key, _ in keyed}) < 2:
+        return []
+    sides: dict[Hashable, Side] = {}
+    for key, side in keyed:
+        sides.setdefault(key, []).extend(side)
+    return sorted(sides.values(), key=lambda side: (len(side), side[0][0].rank))
+
+
+def blocks(mismatch: Mismatch, waits: Waits) -> bool:
+    """Whether some rank is waiting in one of the calls that differ."""
+    return any(not call.done and view.rank in waits.of for view, call in mismatch.calls)
+
+
+def is_proof(mismatch: Mismatch, waits: Waits) -> bool:
+    """Whether a mismatch that blocks may stop the job, once a second look has shown no movement."""
+    team = mismatch.team
+    if team.backend == "gloo":
+        blocked = (view for view, call in mismatch.calls if not call.done and view.rank in waits.of)
+        return any(thread.inside for view in blocked for thread in view.threads)
+    # On NCCL, only when it is the oldest unfinished collective of every member, and no graph hides any.
+    for member in team.members:
+        side = team.sides.get(member)
+        oldest = next((call for call in side.calls if call.number and not call.done), None) if side else None
+        if oldest is None or oldest.number != mismatch.number or oldest.op == "coalesced":
+            return False
+        if waits.views[member].graphs or member not in waits.of:
+            return False
+    return team.backend == "nccl" and (mismatch.differs == "op" or len(set(map(_bytes, mismatch.sides))) > 1)
+
+
+def _bytes(side: Side) -> int:
+    call = side[0][1]
+    return sum(map(math.prod, call.inputs or call.outputs or ((1,),))) * _TYPES.get(call.dtype or "Float", ("", 0))[1]
+
+
+def finding(mismatch: Mismatch) -> Finding:
+    team, odd = mismatch.team, mismatch.odd
+    names = [callers.name(*side[0]) for side in mismatch.sides]
+    same_call = len(set(names)) == 1
+    evidence = [f"Each is {callers.which(Wait(team, mismatch.sides[0][0][1]))}."]
+    arrived = {view.rank for view, _ in mismatch.calls}
+    if others := [member for member in team.members if member not in arrived]:
+        evidence.append(f"No such call is known of {words.ranks(others)}.")
+    if not odd:
+        evidence.append("There is no majority, so either side may be the one at fault.")
+    if mismatch.differs == "size" and not same_call:
+        evidence += [f"{_who(side).capitalize()} gave {_tensor(side[0][1])}." for side in mismatch.sides[:4]]
+    return Finding(
+        code=Code.COLLECTIVE_MISMATCH,
+        summary=_summary(mismatch, names, same_call),
+        nodes=callers.hosts(odd),
+        ranks=sorted(view.rank for view in odd),
+        locations=callers.places(mismatch.calls),
+        evidence=[*evidence, *callers.remarks(odd or [view for view, _ in mismatch.calls])],
+        fix=_fix(mismatch, names, same_call),
+    )
+
+
+def _who(side: Side) -> str:
+    return words.ranks(view.rank for view, _ in side)
+
+
+def _tensor(call: Call) -> str:
+    shapes = min(filter(None, (call.inputs, call.outputs)), key=lambda side: sum(map(math.prod, side)), default=())
+    if callers.plain(call.op) == "reduce_scatter":
+        shapes = call.inputs
+    if not shapes:
+        return "no tensor"
+    return f"{' and '.join(str(list(shape)) for shape in shapes)} {_TYPES.get(call.dtype, (call.dtype,))[0]}"
+
+
+def _summary(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
+    sides = mismatch.sides
+    if same_call and mismatch.differs == "size":
+        parts = [f"{_who(side)} gave {_tensor(side[0][1])}" for side in sides]
+        return f"{names[0]} got different tensors: {words.listing(parts[:-1], 3)} while {parts[-1]}"
+    parts = [f"{_who(side)} called {name}" for side, name in zip(sides, names, strict=True)]
+    view, call = sides[0][0]
+    if len(sides) == 2 and mismatch.odd and (call.label or view.label) not in ("", callers.method(*sides[1][0])):
+        return f"`{call.label or view.label}` was called on {_who(sides[0])} only, while {parts[1]}"
+    return f"{words.listing(parts[:-1], 3)} while {parts[-1]}"
+
+
+def _fix(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
+    methods = [callers.method(*side[0]) for side in mismatch.sides]
+    if any(note.startswith("It is handling") for view in mismatch.odd for note in view.notes):
+        return "Fix that exception: it took its rank out of step, into a collective in an `except` or `finally` block."
+    if same_call and "backward" in methods:
+        return "Give every rank the same model, and have the same parameters get a gradient on each."
+    if same_call:
+        return (
+            "Give it the same size and type on every rank: pad the tensors to one length (`pad_across_processes`), or "
+            "use `all_gather_object`. If they do agree in your code, one side has made this call once more than the other."
+        )
+    if "backward" in methods:
+        return (
+            f"Have every rank take the same steps and make the same calls: {words.listing(names, 3)} must not depend on "
+            "the rank or its data. If some run out of batches first, even out the data or use DDP's `join()`."
+        )
+    return (
+        f"Have every rank call {words.listing(names, 3)} in the same order, or none of them: look for an `if` on the "
+        "rank, an early `continue` or a caught exception before these lines."
+    )

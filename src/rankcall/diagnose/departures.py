@@ -1,0 +1,96 @@
+"""Ranks that left without an error while others still needed them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankcall.diagnose import callers
+from rankcall.diagnose.lines import locations
+from rankcall.diagnose.waits import FORMING, Wait, Waits, has_left
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding, Location
+from rankcall.model.ranks import RankView
+
+
+class Departure(NamedTuple):
+    leavers: Sequence[RankView]
+    waiters: Sequence[tuple[RankView, Wait | None]]
+    proven: bool
+
+
+def needed(waits: Waits, destroyed_counts: bool = False) -> Departure | None:
+    """The ranks that have gone without making their side of a call that another is in.
+
+    A group that was destroyed can still be used through a model that holds it, so that counts only after a failure.
+    """
+    gone = {rank for rank, view in waits.views.items() if has_left(view)}
+    if not gone and not destroyed_counts:
+        return None
+    leavers: set[int] = set()
+    waiters = []
+    known: dict[int, list[int]] = {}  # By the id of a list of missing ranks, which thousands of waits may share.
+    kept = []
+    for rank, its_waits in waits.of.items():
+        for wait in its_waits:
+            behind = wait.team.missing(rank, wait.call).behind
+            if id(behind) not in known:
+                kept.append(behind)
+                known[id(behind)] = [other for other in behind if _is_gone(waits, other, wait, gone, destroyed_counts)]
+                leavers.update(known[id(behind)])
+            if known[id(behind)]:
+                waiters.append((waits.views[rank], wait))
+                break
+    if not leavers:
+        return None
+    # A rank that never waits for its asynchronous call can do without the other side.
+    stuck = any(_depends(view, wait) for view, wait in waiters)
+    return Departure([waits.views[rank] for rank in sorted(leavers)], waiters, stuck)
+
+
+def _is_gone(waits: Waits, rank: int, wait: Wait, gone: set[int], destroyed_counts: bool) -> bool:
+    view, side = waits.views[rank], wait.team.sides.get(rank)
+    if wait.call is FORMING:  # Until its launcher says that it has ended, a wrapper may start another script.
+        return rank in gone and view.ending is not None
+    return rank in gone or (destroyed_counts and side is not None and side.closed and rank not in waits.of)
+
+
+def _depends(view: RankView, wait: Wait) -> bool:
+    failed = view.raised is not None or view.ending is not None
+    return failed or wait.team.backend == "nccl" or any(thread.inside for thread in view.threads)
+
+
+def finding(departure: Departure) -> Finding:
+    leavers, waiters = departure.leavers, departure.waiters
+    numbers = [view.rank for view in leavers]
+    view, wait = waiters[0]
+    name = callers.name(view, wait.call if wait else None)
+    exited = all(map(has_left, leavers))
+    them = "it" if len(leavers) == 1 else "them"
+    evidence = [f"The call that {words.ranks(numbers)} never made is {callers.which(wait)}."] if wait else []
+    if exited:
+        evidence.append("There was no error: the script ran to its end, or to an exit with status 0.")
+    exits = locations((leaver, leaver.stack) for leaver in leavers)[:4]
+    lasts = [] if exits or not wait else _last_calls(leavers, wait)
+    if len(leavers) > len(waiters):
+        fix = f"Call {name} on every rank or on none: most ranks finished without it. Look for an `if` on the rank."
+    else:
+        fix = (
+            "Have all ranks stop together. Decide on an early stop with a collective (all_reduce a flag), and give each "
+            "rank the same number of batches or use DDP's `join()`."
+        )
+    return Finding(
+        code=Code.RANK_LEFT_EARLY,
+        certainty=Certainty.PROVEN if departure.proven else Certainty.LIKELY,
+        summary=f"{words.ranks(numbers)} {'exited' if exited else 'called destroy_process_group'} while "
+        f"{words.ranks(view.rank for view, _ in waiters)} still needed {them} in {name}",
+        nodes=callers.hosts(leavers),
+        ranks=numbers,
+        locations=[*exits, *lasts, *callers.places((view, wait.call if wait else None) for view, wait in waiters)],
+        evidence=evidence,
+        fix=fix,
+    )
+
+
+def _last_calls(leavers: Sequence[RankView], wait: Wait) -> list[Location]:
+    sides = ((view, wait.team.sides.get(view.rank)) for view in leavers)
+    return locations(((view, side.calls[-1].stack) for view, side in sides if side and side.calls), "last call")[:4]

@@ -1,0 +1,220 @@
+"""The verdict on a job that stands still, and on a failure that is only the symptom of a hang."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from rankcall.diagnose import callers, collectives, cycles, ddp, departures, stalls
+from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout, said
+from rankcall.diagnose.collectives import Mismatch
+from rankcall.diagnose.waits import FORMING, Waits, has_left
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding, Severity
+from rankcall.model.ranks import RankView, Scene
+
+# Gloo's words on receiving more than it expects (tcp/pair.cc), and the probe's when one of Gloo's threads aborts.
+_GLOO_ABORT = re.compile(r"op\.preamble\.length <= op\.nbytes|SIGABRT came from the thread gloo_tcp_loop")
+_NOT_PROVEN = "This is not proof, so the job is left running."
+
+
+class Proof(NamedTuple):
+    """It stops the job if a second look shows the same, and that none of its witnesses has moved."""
+
+    finding: Finding
+    witnesses: Sequence[int]
+
+
+def prove(waits: Waits, patient: bool = False) -> Proof | None:
+    """What shows that the job cannot go on. While `patient`, a mismatch waits for late ranks to make a majority."""
+    for mismatch in collectives.mismatches(waits):
+        if collectives.blocks(mismatch, waits) and collectives.is_proof(mismatch, waits):
+            arrived = {view.rank for view, _ in mismatch.calls}
+            if patient and any(rank not in arrived and rank not in waits.of for rank in mismatch.team.members):
+                return None
+            return Proof(_mismatch(mismatch), [view.rank for view, call in mismatch.calls if not call.done])
+    if (departure := departures.needed(waits)) and departure.proven:
+        return Proof(departures.finding(departure), [view.rank for view, _ in departure.waiters])
+    pinned = [rank for rank, its in waits.of.items() if cycles.is_pinned(waits.views[rank], its)]
+    cycle = cycles.deadlocked(waits, pinned)
+    return Proof(cycles.finding(cycle, waits), list(cycle)) if cycle else None
+
+
+def suspect(waits: Waits, waiters: Sequence[int]) -> list[stalls.Stall]:
+    """Warnings about a stall that `prove` does not settle, the gravest first."""
+    hints = [_mismatch(found) for found in collectives.mismatches(waits) if collectives.blocks(found, waits)][:1]
+    on_gpus = [rank for rank, its in waits.of.items() if any(wait.team.backend == "nccl" for wait in its)]
+    if not hints and on_gpus and (cycle := cycles.deadlocked(waits, waits.of)):
+        hints.append(cycles.finding(cycle, waits))
+    guesses = [structs.replace(hint, certainty=Certainty.LIKELY, severity=Severity.WARNING) for hint in hints]
+    found = [stalls.Stall(guess.noting(_NOT_PROVEN), False) for guess in guesses] or stalls.stalls(waits, waiters)
+    earlier = [f"Preflight warned ({path.code}): {path.summary}" for path in _broken_paths(waits.scene)]
+    # A broken path holds up every rank alike, whatever CPU time NCCL's polling takes, so it is told at once.
+    return [
+        stalls.Stall(finding.noting(*earlier), False)
+        if earlier and not finding.ranks
+        else stalls.Stall(finding, working)
+        for finding, working in found
+    ]
+
+
+def as_cause(warning: Finding, *evidence: str) -> Finding:
+    """A warning about a stall, as the error that ends the job."""
+    kept = [line for line in warning.evidence if line != _NOT_PROVEN]
+    return structs.replace(warning, severity=Severity.ERROR, evidence=[*kept, *evidence])
+
+
+def broken_path(waits: Waits) -> Finding | None:
+    """Preflight's warning as the cause, when every rank is blocked on a path that it found broken.
+
+    NCCL can be slow to start and may use RDMA instead of that path, so this is for Gloo alone.
+    """
+    live = [view for view in waits.scene.ranks if not has_left(view)]
+    blocked = all(view.rank in waits.of and any(thread.inside for thread in view.threads) for view in live)
+    awaited = {wait.team.backend for its in waits.of.values() for wait in its}
+    on_gloo = (awaited or {backend for view in live for backend in view.backends}) == {"gloo"}
+    forming = all(wait.call is FORMING for its in waits.of.values() for wait in its) and "gloo" in awaited
+    suspects = _broken_paths(waits.scene) if blocked and (on_gloo or forming) and not waits.scene.absent else []
+    if not suspects:
+        return None
+    where = words.listing(list(dict.fromkeys(callers.function(view) for view in live[: words.MOST])), 3)
+    stands = f"Every rank is now blocked in {where}, and nothing moves."
+    return structs.replace(as_cause(suspects[0], stands), locations=callers.places((view, None) for view in live))
+
+
+def _broken_paths(scene: Scene) -> list[Finding]:
+    return []
+
+
+def silent_mismatch(waits: Waits) -> Finding | None:
+    """Gloo finishes some collectives that differ, such as float32 against int32, and leaves wrong values."""
+    for mismatch in collectives.mismatches(waits):
+        if all(call.done for _, call in mismatch.calls):
+            finding = collectives.finding(mismatch).at(Severity.WARNING)
+            return finding.noting("The calls returned without an error, so their results are wrong.")
+    return None
+
+
+def explain_failure(scene: Scene) -> Finding | None:
+    """The cause behind failed ranks whose errors are only symptoms. None if they failed for reasons of their own."""
+    failed = [view for view in scene.ranks if has_failed(view)]
+    if not failed:
+        return None
+    waits = Waits(scene)
+    own = [view for view in failed if not is_bystander(view) and not _GLOO_ABORT.search(said(view))]
+    return next(filter(None, _explanations(waits, failed, own)), None)
+
+
+def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankView]) -> Iterator[Finding | None]:
+    if any(map(ddp.complaint, own)):
+        group = _smallest_group(waits, next(filter(ddp.complaint, own)))
+        yield ddp.differing([waits.views[rank] for rank in group if rank in waits.views], len(group))
+    for mismatch in collectives.mismatches(waits, objects=any(map(_in_object_collective, own))):
+        if _led_to(mismatch, waits, failed, own):
+            yield _mismatch(mismatch).noting(*_consequences(failed))
+    if own:
+        yield _garbled(waits, own)
+        return
+    if departure := departures.needed(waits, destroyed_counts=True):
+        yield departures.finding(departure)
+    if aborted := [view for view in failed if _GLOO_ABORT.search(said(view))]:
+        yield _overflow(waits, aborted)
+    if timed_out := [view.rank for view in failed if is_timeout(view)]:
+        yield _timeout(waits, timed_out)
+    elif not waits.scene.absent and (leavers := [view for view in waits.scene.ranks if has_left(view)]):
+        yield departures.finding(departures.Departure(leavers, [(view, None) for view in failed], proven=False))
+
+
+def _smallest_group(waits: Waits, view: RankView) -> Sequence[int]:
+    """The group in which a rank has just had DDP compare models: ranks outside it may well have other models."""
+    for team, call in waits.of[view.rank]:
+        if any(frame.function == "_verify_param_shape_across_processes" for frame in call.stack):
+            return team.members
+    return range(waits.scene.world)
+
+
+def _mismatch(mismatch: Mismatch) -> Finding:
+    views = [view for view, _ in mismatch.calls]
+    models = ddp.differing(views, len(mismatch.team.members)) if all(view.model for view in views) else None
+    return models or collectives.finding(mismatch)
+
+
+def _led_to(mismatch: Mismatch, waits: Waits, failed: Sequence[RankView], own: Sequence[RankView]) -> bool:
+    """Whether the failures can have come from this mismatch."""
+
+    def just_made_it(view: RankView) -> bool:  # An object collective is two calls: the length, then the bytes.
+        side = mismatch.team.sides.get(view.rank)
+        return side is not None and 0 <= max([0, *(call.number for call in side.calls)]) - mismatch.number <= 1
+
+    if own:
+        return all(just_made_it(view) and _in_torch_distributed(view) for view in own)
+    return any(not call.done for _, call in mismatch.calls) or any(map(just_made_it, failed))
+
+
+def _in_torch_distributed(view: RankView) -> bool:
+    stack = view.raised.stack if view.raised else ()
+    return any(frame.file.endswith((callers.C10D, "accelerate/utils/operations.py")) for frame in stack)
+
+
+def _in_object_collective(view: RankView) -> bool:
+    stack = view.raised.stack if view.raised else ()
+    return any(frame.file.endswith(callers.C10D) and "object" in frame.function for frame in stack)
+
+
+def _consequences(failed: Sequence[RankView]) -> list[str]:
+    lines = []
+    if aborted := [view.rank for view in failed if _GLOO_ABORT.search(said(view))]:
+        lines.append(f"Gloo aborted {words.ranks(aborted)} on receiving more data than the call had room for.")
+    for view in [view for view in failed if view.raised and not is_bystander(view)][:1]:
+        assert view.raised is not None
+        lines.append(f"The {view.raised.type} on rank {view.rank} followed from it.")
+    for view in [view for view in failed if view.raised and view.raised.causes and is_bystander(view)][:1]:
+        assert view.raised is not None
+        lines.append(f"Rank {view.rank} was handling {view.raised.causes[-1][:200]}")
+    return lines
+
+
+def _garbled(waits: Waits, own: Sequence[RankView]) -> Finding | None:
+    """Bytes that do not unpickle although all ranks made the same calls were changed on their way."""
+    garbled = [view for view in own if view.raised and view.raised.type.endswith("UnpicklingError")]
+    if len(garbled) < len(own) or not all(map(_in_object_collective, own)) or not waits.of[own[0].rank]:
+        return None
+    teams = [wait.team for wait in waits.of[own[0].rank]]
+    if any(member not in team.sides for team in teams for member in team.members):
+        return None
+    return Finding(
+        code=Code.DATA_CORRUPTED,
+        certainty=Certainty.LIKELY,
+        summary=f"{words.ranks(view.rank for view in own)} received bytes that are no pickle in {callers.name(own[0])}",
+        locations=callers.places((view, None) for view in own),
+        evidence=[said(own[0])[:200], "All ranks had made the same calls, so they were not out of step."],
+        fix="Run `rankcall test` with the same flags: it checks the data between each pair of ranks.",
+    )
+
+
+def _overflow(waits: Waits, aborted: Sequence[RankView]) -> Finding:
+    """Gloo's abort where the sizes are not recorded: a send, the splits of an all-to-all, or a log with no dump."""
+    wait = next(iter(waits.of[aborted[0].rank][-1:]), None)
+    call = wait.call if wait else None
+    peers = [waits.views[call.peer]] if call and call.peer in waits.views and call.peer is not None else []
+    return Finding(
+        code=Code.COLLECTIVE_MISMATCH,
+        certainty=Certainty.LIKELY,
+        summary=f"{words.ranks(view.rank for view in aborted)} received more data than expected in "
+        f"{callers.name(aborted[0], call)}",
+        locations=callers.places((view, None) for view in [*aborted, *peers]),
+        evidence=["Gloo aborts the process that receives too much, which need not be the one at fault."],
+        fix="Give the call the same size and type on both sides: check each rank's shapes, and an all-to-all's splits.",
+    )
+
+
+def _timeout(waits: Waits, timed_out: Sequence[int]) -> Finding | None:
+    gave_up = f"torch's timeout then ended {words.ranks(timed_out)}, which only waited."
+    first = stalls.stalls(waits, timed_out)[0].finding
+    named = first.ranks and not any(rank in waits.of for rank in first.ranks)
+    if not named and (cycle := cycles.deadlocked(waits, waits.of)):
+        return structs.replace(cycles.finding(cycle, waits), certainty=Certainty.LIKELY).noting(gave_up)
+    # With nobody to name, the network or a lost node is the better guess, and other rules weigh those.
+    return as_cause(first, gave_up) if named else None

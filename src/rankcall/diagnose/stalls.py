@@ -1,0 +1,260 @@
+"""A stall that nothing proves to be a hang: who waits for whom, and what that rank is doing."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from rankcall.diagnose import callers, departures
+from rankcall.diagnose.lines import locations, user_frame
+from rankcall.diagnose.waits import Wait, Waits, has_left
+from rankcall.model import words
+from rankcall.model.calls import Frame
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding, Location, Severity
+from rankcall.model.ranks import RankView
+
+_LOADER = "torch/utils/data/dataloader.py"
+_WORKER = "torch/utils/data/_utils/worker.py"
+_TIMEOUT_HINT = "To have such a wait end the job, set hang_timeout."
+# The code, what the rank is said to be, and the fix. The gravest comes first.
+_KINDS = {
+    Code.RANK_FROZEN: (
+        "stopped",
+        "Resume it with `kill -CONT` and its pid, and find what stopped it: Ctrl-Z, a debugger, or the scheduler.",
+    ),
+    Code.RANK_STUCK: (
+        "idle",
+        "See what that line waits for. If it is only slow, such as a download, the job will go on by itself.",
+    ),
+    Code.RANK_BUSY: (
+        "working",
+        "If that work is meant to take so long, do it before the job or raise collective_timeout (and hang_timeout, if "
+        "it is set). If not, look for an endless loop at that line.",
+    ),
+}
+
+
+class Stall(NamedTuple):
+    finding: Finding
+    working: bool  # Someone is at work on it, so it is told later.
+
+
+class Awaited(NamedTuple):
+    """Where following the waits ends."""
+
+    free: list[RankView]  # They wait for nobody.
+    unseen: list[int]  # Nothing is known of them.
+    waiting: list[RankView]  # Some other waiting rank needs them.
+    sure: set[int]  # Those of all three that the recorder shows to be missing.
+
+
+def follow(waits: Waits, waiters: Iterable[int]) -> Awaited:
+    queue = list(waiters)
+    seen, needed, sure = set(queue), set(), set[int]()
+    followed: dict[int, object] = {}  # By id: thousands of waits share one list of missing ranks.
+    blind = False
+    for rank in queue:  # The list grows as it is read.
+        blind = blind or not waits.of[rank]
+        for team, call in waits.of[rank]:
+            missing = team.missing(rank, call)
+            if id(missing) not in followed:
+                followed[id(missing)] = missing
+                sure.update(missing.behind)
+                needed.update(*missing)
+                fresh = [other for part in missing for other in part if other in waits.of and other not in seen]
+                seen.update(fresh)
+                queue += fresh
+    if blind and all(rank in waits.of for rank in needed):  # The recorder has no entry for what they are in.
+        others = [rank for rank in range(waits.scene.world) if rank not in waits.of]
+        needed.update([rank for rank in others if rank not in waits.views or not has_left(waits.views[rank])] or others)
+    views = [waits.views[rank] for rank in sorted(needed) if rank in waits.views]
+    free = [view for view in views if view.rank not in waits.of]
+    # A rank that is known to be missing explains the wait. Of the rest, only one that cannot run is worth naming too.
+    if any(view.rank in sure for view in free):
+        free = [view for view in free if view.rank in sure or view.stale]
+    unseen = sorted(rank for rank in needed if rank not in waits.views)
+    return Awaited(free, unseen, [view for view in views if view.rank in waits.of], sure)
+
+
+def stalls(waits: Waits, waiters: Sequence[int]) -> list[Stall]:
+    """What holds up these waiting ranks, the gravest first. Each is a warning."""
+    awaited = follow(waits, waiters)
+    found = _culprits(waits, waiters, [view for view in awaited.free if not view.ending], awaited.sure)
+    if waits.scene.absent and (awaited.unseen or not found):
+        known = any(view.rank in awaited.sure or view.activity == "stopped" for view in awaited.free)
+        found.insert(len(found) if known else 0, Stall(_lost(waits, waiters), False))
+    elif not found and (leavers := [view for view in awaited.free if view.ending]):
+        departure = departures.Departure(leavers, [(waits.views[rank], None) for rank in waiters], proven=False)
+        found.append(Stall(departures.finding(departure), False))
+    elif not found and awaited.unseen:
+        found.append(Stall(_unseen(waits, waiters, awaited.unseen), False))
+    elif not found:
+        distracted = [view for view in awaited.waiting if _free_stacks(view) and "nccl" not in view.backends]
+        found = _culprits(waits, waiters, distracted, set()) or [_standstill(waits, waiters)]
+    return [Stall(stall.finding.at(Severity.WARNING), stall.working) for stall in found]
+
+
+def frozen(views: Sequence[RankView]) -> Finding:
+    """For stopped ranks, where nothing shows who waits for them."""
+    numbers = [view.rank for view in views]
+    return Finding(
+        code=Code.RANK_FROZEN,
+        severity=Severity.WARNING,
+        summary=f"{callers.verb(numbers, 'is', 'are')} stopped",
+        nodes=callers.hosts(views),
+        ranks=numbers,
+        locations=_lines(views),
+        evidence=_doings(views),
+        fix=_KINDS[Code.RANK_FROZEN][1],
+    )
+
+
+def code_for(view: RankView) -> Code:
+    activities = {view.activity, *(helper.activity for helper in view.helpers)}
+    if view.activity == "stopped":
+        return Code.RANK_FROZEN
+    return Code.RANK_BUSY if "working" in activities else Code.RANK_STUCK
+
+
+def _culprits(waits: Waits, waiters: Sequence[int], views: Sequence[RankView], sure: set[int]) -> list[Stall]:
+    by_code: dict[Code, list[RankView]] = defaultdict(list)
+    for view in views:
+        by_code[code_for(view)].append(view)
+    found = []
+    for code, (state, fix) in _KINDS.items():
+        if not (culprits := by_code.get(code)):
+            continue
+        numbers = [view.rank for view in culprits]
+        victims = sorted(set(waiters).difference(numbers)) or waiters
+        unknown = code is Code.RANK_STUCK and all(view.activity == "unknown" for view in culprits)
+        being = "" if unknown else f", which {'is' if len(numbers) == 1 else 'are'} {state}"
+        finding = Finding(
+            code=code,
+            certainty=Certainty.PROVEN if code is Code.RANK_FROZEN or sure.issuperset(numbers) else Certainty.LIKELY,
+            summary=f"{_who_waits(waits, victims)} for {words.ranks(numbers)}{being}",
+            nodes=callers.hosts(culprits),
+            ranks=numbers,
+            locations=[*_lines(culprits), *_waiting_lines(waits, victims)],
+            evidence=[*_awaited_call(waits, victims), *_doings(culprits), *callers.remarks(culprits)],
+            fix=fix,
+        )
+        found.append(Stall(finding, code is Code.RANK_BUSY))
+    return found
+
+
+def _first(waits: Waits, rank: int) -> Wait | None:
+    """The call that a rank is most likely waiting in."""
+    its = waits.of[rank]
+    if len(its) > 1:
+        return next((wait for wait in its if any(wait.team.missing(rank, wait.call))), its[0])
+    return its[0] if its else None
+
+
+def _who_waits(waits: Waits, waiters: Sequence[int]) -> str:
+    names = {}
+    for rank in waiters:
+        wait, view = _first(waits, rank), waits.views[rank]
+        key = wait.call.op if wait else next((thread.inside for thread in view.threads if thread.inside), "")
+        if key not in names:
+            names[key] = callers.name(view, wait.call if wait else None)
+    return f"{callers.verb(waiters, 'waits', 'wait')} in {words.listing(list(dict.fromkeys(names.values())), 3)}"
+
+
+def _awaited_call(waits: Waits, waiters: Sequence[int]) -> list[str]:
+    wait = _first(waits, waiters[0])
+    return [f"Rank {waiters[0]} is in {callers.which(wait)}."] if wait else []
+
+
+def _waiting_lines(waits: Waits, waiters: Sequence[int]) -> list[Location]:
+    firsts = ((rank, _first(waits, rank)) for rank in waiters)
+    return callers.places((waits.views[rank], wait.call if wait else None) for rank, wait in firsts)[:4]
+
+
+def _free_stacks(view: RankView) -> list[tuple[str, Sequence[Frame]]]:
+    """The stack of each thread that is not inside torch.distributed, with its role."""
+    roles = ((f"thread {thread.name}" if index else "", thread) for index, thread in enumerate(view.threads))
+    return [(role, thread.stack) for role, thread in roles if not thread.inside]
+
+
+def _lines(views: Sequence[RankView]) -> list[Location]:
+    """The ranks' own lines, and then those of the threads and processes that they may be waiting for."""
+    by_role: dict[str, list[tuple[RankView, Sequence[Frame]]]] = {"": []}
+    for view in views:
+        for role, stack in _free_stacks(view) or [("", view.stack)]:
+            by_role.setdefault(role, []).append((view, stack))
+        in_loader = any(frame.file.endswith(_LOADER) for frame in view.stack)
+        for helper in view.helpers:
+            is_worker = any(frame.file.endswith(_WORKER) for frame in helper.stack)
+            if is_worker == in_loader:
+                by_role.setdefault("loader worker" if is_worker else "child process", []).append((view, helper.stack))
+    return [place for role, stacks in by_role.items() for place in locations(stacks, role)[:4]][:6]
+
+
+def _doings(views: Sequence[RankView]) -> list[str]:
+    """What the first few ranks are doing, beyond their lines."""
+    lines = []
+    for view in views[:2]:
+        who = f"Rank {view.rank}"
+        if view.activity == "stopped":
+            lines.append(f"{who} is pid {view.pid} on {view.host}, which a signal or a debugger has stopped.")
+        elif view.stale and view.stack and view.backends:
+            lines.append(f"{who} lets no other thread run: native code holds the GIL.")
+        if view.phase:
+            lines.append(f"{who}'s Trainer is at {view.phase}" + (f", step {view.step:,}." if view.step else "."))
+        if view.stack and (inner := view.stack[0]) != user_frame(view.stack) and inner.function:
+            lines.append(f"{who} is inside {inner.function} ({'/'.join(inner.file.split('/')[-2:])}:{inner.line}).")
+        helpers = [f"{helper.name} (pid {helper.pid}{_state(helper.activity)})" for helper in view.helpers]
+        if helpers:
+            lines.append(f"{who} has started {words.listing(helpers, 3)}.")
+    return lines
+
+
+def _state(activity: str) -> str:
+    return "" if activity == "unknown" else f", {activity}"
+
+
+def _blank(waits: Waits, waiters: Sequence[int], code: Code, ending: str, fix: str) -> Finding:
+    return Finding(
+        code=code,
+        certainty=Certainty.LIKELY,
+        summary=_who_waits(waits, waiters) + ending,
+        locations=_waiting_lines(waits, waiters),
+        evidence=_awaited_call(waits, waiters),
+        fix=fix,
+    )
+
+
+def _lost(waits: Waits, waiters: Sequence[int]) -> Finding:
+    absent = waits.scene.absent
+    names = [node.host for node in absent]
+    ending = f", and {words.listing(names, 3)} {'does' if len(names) == 1 else 'do'} not answer"
+    fix = f"Check that {words.listing(names, 3)} and the launcher there are up, and the network between the nodes."
+    lost = structs.replace(_blank(waits, waiters, Code.NODE_LOST, ending, fix), nodes=names)
+    links = [
+        f"The control link to {node.host} ({words.ranks(node.ranks)}) {'was closed' if node.closed else 'is silent'}."
+        for node in absent[:3]
+    ]
+    return lost.noting(*links, "From here, a host that is down and a broken network look the same.")
+
+
+def _unseen(waits: Waits, waiters: Sequence[int], unseen: Sequence[int]) -> Finding:
+    ending = f", and nothing is known of {words.ranks(unseen)}"
+    fix = "Look at those ranks' own node: they may not have started, or not yet have imported torch."
+    return _blank(waits, waiters, Code.RANK_STUCK, ending, fix)
+
+
+def _standstill(waits: Waits, waiters: Sequence[int]) -> Stall:
+    """Nobody is missing: the transfer itself is slow or stuck, or the calls differ in what is not recorded."""
+    views = [waits.views[rank] for rank in waiters]
+    calls = [wait.call for rank in waiters[:1] for wait in waits.of[rank]]
+    fix = f"If it does not finish, run `rankcall test` to try the network and the GPUs. {_TIMEOUT_HINT}"
+    if not calls:
+        fix = f"Check that these lines make the same call on every rank. {fix}"
+    elif callers.plain(calls[0].op) in ("broadcast", "reduce", "gather", "scatter"):
+        fix = f"Check that every rank names the same `src` or `dst`, which torch does not record. {fix}"
+    working = any(view.activity == "working" for view in views)
+    code = Code.RANK_BUSY if working else Code.RANK_STUCK
+    finding = _blank(waits, waiters, code, ", and no rank is known to be missing", fix)
+    return Stall(finding.noting(*callers.remarks(views)), working)

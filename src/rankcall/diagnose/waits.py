@@ -1,0 +1,158 @@
+"""Who waits for whom: a scene indexed by process group. The hang rules all start from here."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from rankcall.diagnose.bystanders import has_failed
+from rankcall.model import words
+from rankcall.model.calls import Call, GroupView
+from rankcall.model.ranks import RankView, Scene
+
+FORMING = Call(op="new_group")
+
+
+class Missing(NamedTuple):
+    """The ranks that a call is waiting for."""
+
+    behind: Sequence[int] = ()  # Known not to have made their side of it.
+    unsure: Sequence[int] = ()  # Not known either way.
+
+
+class Team:
+    """A process group as all its members see it."""
+
+    def __init__(self, first: GroupView, views: dict[int, RankView]) -> None:
+        self.first = first
+        self.backend = first.backend
+        self.views = views
+        self.sides: dict[int, GroupView] = {}
+        self._missing: dict[int, Missing] = {}
+
+    @cached_property
+    def members(self) -> list[int]:
+        return list(self.first.ranks()) or sorted(self.sides)
+
+    @cached_property
+    def _anyone(self) -> Missing:
+        return Missing(unsure=self.members)
+
+    @property
+    def is_default(self) -> bool:
+        return self.first.purpose == "default_pg" or (self.first.name == "0" and not self.first.purpose)
+
+    @property
+    def title(self) -> str:
+        if self.is_default:
+            return "the default group"
+        name = self.first.purpose if self.first.purpose not in ("", "undefined") else self.first.name[:8]
+        return f"group {name} ({words.ranks(self.members)})"
+
+    def missing(self, rank: int, call: Call) -> Missing:
+        if call is not FORMING and not call.number:
+            return self._missing_peer(rank, call)
+        if call.number not in self._missing:
+            reached = [(member, self._has_reached(member, call.number)) for member in self.members]
+            behind = [member for member, answer in reached if answer is False]
+            self._missing[call.number] = Missing(behind, [member for member, answer in reached if answer is None])
+        return self._missing[call.number]
+
+    def _has_reached(self, member: int, number: int) -> bool | None:
+        """Whether a member has issued this collective or, for number 0, begun to make the group."""
+        side, view = self.sides.get(member), self.views.get(member)
+        if side is not None and side.issued is not None and side.issued >= number:
+            return True
+        if view is None:
+            return None
+        if number == 0:
+            # Ranks that have run different numbers of scripts count the default group's lives differently.
+            if side is not None or (self.is_default and any(group.forming for group in view.groups)):
+                return True
+            return None if view.stale and not view.ending else False
+        unknown = side is None or view.stale or view.graphs or (side.issued is None and not side.forming)
+        return None if unknown else False
+
+    def _missing_peer(self, rank: int, call: Call) -> Missing:
+        if call.peer is None:
+            return self._anyone
+        mine, theirs = self.sides[rank], self.sides.get(call.peer)
+        if theirs is None or self.views[call.peer].stale or (theirs.issued is None and not theirs.forming):
+            return Missing(unsure=[call.peer])
+        opposite = "recv" if call.op == "send" else "send"
+        for other in theirs.calls:
+            if other.op == opposite and not other.done and other.peer in (rank, None) and other.tag == call.tag:
+                return Missing()
+        # What the peer has finished and this rank has not is on its way.
+        on_its_way = _finished(theirs, opposite, rank) > _finished(mine, call.op, call.peer, exact=True)
+        return Missing(unsure=[call.peer]) if on_its_way else Missing(behind=[call.peer])
+
+
+def _finished(side: GroupView, op: str, peer: int, exact: bool = False) -> int:
+    rows = (row for row in side.traffic if row.peer == peer or (row.peer is None and not exact))
+    return sum(row.sent if op == "send" else row.received for row in rows)
+
+
+class Wait(NamedTuple):
+    team: Team
+    call: Call
+
+
+class Waits:
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.views = {view.rank: view for view in scene.ranks}
+        self.teams: dict[tuple[str, str, str], Team] = {}
+        self.of: dict[int, list[Wait]] = {}  # Each waiting rank, and the calls that it may be waiting for.
+        for view in scene.ranks:
+            for group in view.groups:
+                if group.name:
+                    if (key := group.key) not in self.teams:
+                        self.teams[key] = Team(group, self.views)
+                    self.teams[key].sides[view.rank] = group
+            if has_failed(view):
+                self.of[view.rank] = list(self._given_up(view))
+            elif not view.ending and not view.leaving and view.activity != "stopped":
+                waits = list(self._under_way(view))
+                if _is_waiting(view, waits):
+                    self.of[view.rank] = waits
+
+    def _under_way(self, view: RankView) -> Iterator[Wait]:
+        transfers = [thread.transfer for thread in view.threads if thread.transfer]
+        inside = sum(bool(thread.inside) for thread in view.threads)
+        for place, group in enumerate(view.groups):
+            if not (team := self.teams.get(group.key)):
+                continue
+            if group.forming and (inside > len(transfers) or not view.threads):
+                yield Wait(team, FORMING)
+            every = group.backend != "gloo" or not view.threads
+            in_collective = every or not transfers or inside > len(transfers)
+            for index, call in enumerate(group.calls):
+                # Gloo does not tell when a send or recv is done, so only one that a thread waits for counts.
+                if not call.done and (in_collective if call.number else (place, index) in transfers or every):
+                    yield Wait(team, call)
+
+    def _given_up(self, view: RankView) -> Iterator[Wait]:
+        """Gloo counts a collective that failed as done, so a failed rank's latest one in each group is a candidate."""
+        for group in view.groups:
+            if team := self.teams.get(group.key):
+                latest = [call for call in group.calls if call.number and call.done][-1:]
+                calls = [FORMING] if group.forming else [call for call in group.calls if not call.done] or latest
+                yield from (Wait(team, call) for call in calls)
+
+
+def _is_waiting(view: RankView, waits: Sequence[Wait]) -> bool:
+    if view.stale:
+        return False
+    if any(thread.inside and (waits or thread.inside != "backward") for thread in view.threads):
+        return True
+    if not waits and any(thread.inside for thread in view.threads):  # With no recorder, only rest tells a wait.
+        return view.activity == "idle" and all(group.issued is None for group in view.groups)
+    # On NCCL the CPU runs ahead, and spins at the next synchronisation.
+    return any(wait.team.backend != "gloo" or view.activity != "working" for wait in waits)
+
+
+def has_left(view: RankView) -> bool:
+    """Whether a rank has ended, or is about to, with no sign of a failure."""
+    if view.raised or view.last_words:
+        return False
+    return view.ending.status == 0 and not view.ending.signal and not view.ending.ours if view.ending else view.leaving
