@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rankcall.model import words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding, Severity
+from rankcall.model.finding import Certainty, Finding, Severity
 
 _USUAL_SENDERS = {
     "SIGINT": ("That is Ctrl-C.", "Nothing is broken. Start the job again when you want it."),
