@@ -88,6 +88,9 @@ class Watchdog:
         still = self._still
         for rank in (rank for node in scene.absent for rank in node.ranks):
             still.forget(rank)
+        for view in scene.ranks:
+            if view.ending:  # A node whose ranks have all ended may send no further pulse.
+                still.hear(Pulse(view.rank, view.moves, gone=True), now)
         self._pace.hosts = {view.rank: view.host for view in scene.ranks}
         if not still.is_total and still.longest(now) < self._first - SECOND_LOOK:
             self._partial_at = now

@@ -189,12 +189,12 @@ def _fix(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
     if same_call:
         return (
             "Give it the same size and type on every rank: pad the tensors to one length (`pad_across_processes`), or "
-            "use `all_gather_object`. If they do agree in your code, one side has made this call once more than the other."
+            "use `all_gather_object`. If your code does agree, one side has made the call once more than the other."
         )
     if "backward" in methods:
         return (
-            f"Have every rank take the same steps and make the same calls: {words.listing(names, 3)} must not depend on "
-            "the rank or its data. If some run out of batches first, even out the data or use DDP's `join()`."
+            f"Have every rank take the same steps and make the same calls: {words.listing(names, 3)} must not depend "
+            "on the rank or its data. If some run out of batches first, even out the data or use DDP's `join()`."
         )
     return (
         f"Have every rank call {words.listing(names, 3)} in the same order, or none of them: look for an `if` on the "

@@ -120,7 +120,7 @@ def finding(cycle: dict[int, Wait], waits: Waits) -> Finding:
         fix="Pair each send with a recv of the same tag, and have one side of each pair receive first, or post both "
         "with `batch_isend_irecv`."
         if transfers
-        else "Have all ranks make and use their groups in the same order, and every member make each call of its group.",
+        else "Make and use the groups in the same order on all ranks, and make each call on every member of its group.",
     )
 
 

@@ -75,8 +75,8 @@ def finding(departure: Departure) -> Finding:
         fix = f"Call {name} on every rank or on none: most ranks finished without it. Look for an `if` on the rank."
     else:
         fix = (
-            "Have all ranks stop together. Decide on an early stop with a collective (all_reduce a flag), and give each "
-            "rank the same number of batches or use DDP's `join()`."
+            "Have all ranks stop together. Decide on an early stop with a collective (all_reduce a flag), and give "
+            "each rank the same number of batches or use DDP's `join()`."
         )
     return Finding(
         code=Code.RANK_LEFT_EARLY,

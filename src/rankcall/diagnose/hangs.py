@@ -1,22 +1,19 @@
 """The verdict on a job that stands still, and on a failure that is only the symptom of a hang."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from rankcall.diagnose import callers, collectives, cycles, ddp, departures, stalls
+from rankcall.diagnose import callers, collectives, cycles, ddp, departures, paths, stalls
 from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout, said
 from rankcall.diagnose.collectives import Mismatch
-from rankcall.diagnose.waits import FORMING, Waits, has_left
+from rankcall.diagnose.waits import FORMING, Waits, has_left, is_overrun
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Severity
 from rankcall.model.ranks import RankView, Scene
 
-# Gloo's words on receiving more than it expects (tcp/pair.cc), and the probe's when one of Gloo's threads aborts.
-_GLOO_ABORT = re.compile(r"op\.preamble\.length <= op\.nbytes|SIGABRT came from the thread gloo_tcp_loop")
 _NOT_PROVEN = "This is not proof, so the job is left running."
 
 
@@ -76,7 +73,7 @@ def broken_path(waits: Waits) -> Finding | None:
     awaited = {wait.team.backend for its in waits.of.values() for wait in its}
     on_gloo = (awaited or {backend for view in live for backend in view.backends}) == {"gloo"}
     forming = all(wait.call is FORMING for its in waits.of.values() for wait in its) and "gloo" in awaited
-    suspects = _broken_paths(waits.scene) if blocked and (on_gloo or forming) and not waits.scene.absent else []
+    suspects = _broken_paths(waits.scene, "gloo") if blocked and (on_gloo or forming) and not waits.scene.absent else []
     if not suspects:
         return None
     where = words.listing(list(dict.fromkeys(callers.function(view) for view in live[: words.MOST])), 3)
@@ -84,8 +81,9 @@ def broken_path(waits: Waits) -> Finding | None:
     return structs.replace(as_cause(suspects[0], stands), locations=callers.places((view, None) for view in live))
 
 
-def _broken_paths(scene: Scene) -> list[Finding]:
-    return []
+def _broken_paths(scene: Scene, backend: str | None = None) -> list[Finding]:
+    warnings = filter(paths.is_broken_path, scene.suspects)
+    return [warning for warning in warnings if paths.in_use(warning, scene.ranks, backend)]
 
 
 def silent_mismatch(waits: Waits) -> Finding | None:
@@ -103,7 +101,7 @@ def explain_failure(scene: Scene) -> Finding | None:
     if not failed:
         return None
     waits = Waits(scene)
-    own = [view for view in failed if not is_bystander(view) and not _GLOO_ABORT.search(said(view))]
+    own = [view for view in failed if not is_bystander(view) and not is_overrun(view)]
     return next(filter(None, _explanations(waits, failed, own)), None)
 
 
@@ -119,7 +117,7 @@ def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankVi
         return
     if departure := departures.needed(waits, destroyed_counts=True):
         yield departures.finding(departure)
-    if aborted := [view for view in failed if _GLOO_ABORT.search(said(view))]:
+    if aborted := [view for view in failed if is_overrun(view)]:
         yield _overflow(waits, aborted)
     if timed_out := [view.rank for view in failed if is_timeout(view)]:
         yield _timeout(waits, timed_out)
@@ -129,7 +127,7 @@ def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankVi
 
 def _smallest_group(waits: Waits, view: RankView) -> Sequence[int]:
     """The group in which a rank has just had DDP compare models: ranks outside it may well have other models."""
-    for team, call in waits.of[view.rank]:
+    for team, call in waits.given_up(view):
         if any(frame.function == "_verify_param_shape_across_processes" for frame in call.stack):
             return team.members
     return range(waits.scene.world)
@@ -165,7 +163,7 @@ def _in_object_collective(view: RankView) -> bool:
 
 def _consequences(failed: Sequence[RankView]) -> list[str]:
     lines = []
-    if aborted := [view.rank for view in failed if _GLOO_ABORT.search(said(view))]:
+    if aborted := [view.rank for view in failed if is_overrun(view)]:
         lines.append(f"Gloo aborted {words.ranks(aborted)} on receiving more data than the call had room for.")
     for view in [view for view in failed if view.raised and not is_bystander(view)][:1]:
         assert view.raised is not None
@@ -179,9 +177,9 @@ def _consequences(failed: Sequence[RankView]) -> list[str]:
 def _garbled(waits: Waits, own: Sequence[RankView]) -> Finding | None:
     """Bytes that do not unpickle although all ranks made the same calls were changed on their way."""
     garbled = [view for view in own if view.raised and view.raised.type.endswith("UnpicklingError")]
-    if len(garbled) < len(own) or not all(map(_in_object_collective, own)) or not waits.of[own[0].rank]:
+    if len(garbled) < len(own) or not all(map(_in_object_collective, own)) or not waits.given_up(own[0]):
         return None
-    teams = [wait.team for wait in waits.of[own[0].rank]]
+    teams = [wait.team for wait in waits.given_up(own[0])]
     if any(member not in team.sides for team in teams for member in team.members):
         return None
     return Finding(

@@ -1,22 +1,10 @@
-"""Finds the user's own line in a stack."""
+"""Turns ranks' stacks into the lines that a finding shows."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from rankcall.model.finding import Location
 from rankcall.model.ranks import Frame, RankView
-
-_INSTALLED = re.compile(r"/(?:site|dist)-packages/")
-_INTERPRETER = re.compile(r"^<(?!string>|stdin>)|/lib(?:64)?/python\d[\d.]*t?/(?!(?:site|dist)-packages/)")
-_PLUMBING = re.compile(r"(?:/(?:site|dist)-packages/(?:torch|accelerate)|/rankcall/(?:probe|train|programs))/")
-_ENTRY_POINT = re.compile(r"/bin/[^/.]+$")  # The stub that pip writes for a console script.
-
-
-def user_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost line of the user's code or, where a framework is the whole program, the framework's."""
-    outside = [frame for frame in stack if not _INTERPRETER.search(frame.file) and not _PLUMBING.search(frame.file)]
-    own = [frame for frame in outside if not _INSTALLED.search(frame.file) and not _ENTRY_POINT.search(frame.file)]
-    return next(iter(own or outside), None)
+from rankcall.model.stacks import user_frame as user_frame
 
 
 def locations(stacks: Iterable[tuple[RankView, Sequence[Frame]]], role: str = "") -> list[Location]:

@@ -19,7 +19,8 @@ def slow_ranks(shares: Mapping[int, float], typical: float, hosts: Mapping[int, 
         nodes=list(dict.fromkeys(hosts[rank] for rank in ranks if rank in hosts)),
         ranks=ranks,
         evidence=[
-            f"A typical rank waits for others {typical:.0%} of the time, {words.ranks(ranks)} {max(shares.values()):.0%}."
+            f"A typical rank spends {typical:.0%} of its time waiting for others.",
+            f"For {words.ranks(ranks)} it is {max(shares.values()):.0%}.",
         ],
         fix="See what it does that the others do not, with `rankcall status`: longer samples, logging, a slow disk, a "
         "throttled GPU, or another program on its host.",

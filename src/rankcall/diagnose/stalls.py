@@ -201,6 +201,8 @@ def _doings(views: Sequence[RankView]) -> list[str]:
             lines.append(f"{who} is pid {view.pid} on {view.host}, which a signal or a debugger has stopped.")
         elif view.stale and view.stack and view.backends:
             lines.append(f"{who} lets no other thread run: native code holds the GIL.")
+        if view.raised:
+            lines.append(f"{who} has failed with {view.raised.type}, and the command that wraps it has not ended.")
         if view.phase:
             lines.append(f"{who}'s Trainer is at {view.phase}" + (f", step {view.step:,}." if view.step else "."))
         if view.stack and (inner := view.stack[0]) != user_frame(view.stack) and inner.function:

@@ -1,15 +1,18 @@
 """Who waits for whom: a scene indexed by process group. The hang rules all start from here."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from rankcall.diagnose.bystanders import has_failed
+from rankcall.diagnose.bystanders import has_failed, is_bystander, said
 from rankcall.model import words
 from rankcall.model.calls import Call, GroupView
 from rankcall.model.ranks import RankView, Scene
 
 FORMING = Call(op="new_group")
+# Gloo's own words (tcp/pair.cc), and the probe's when the thread that receives for Gloo aborts.
+_OVERRUN = re.compile(r"op\.preamble\.length <= op\.nbytes|SIGABRT came from the thread gloo_tcp_loop")
 
 
 class Missing(NamedTuple):
@@ -110,7 +113,8 @@ class Waits:
                         self.teams[key] = Team(group, self.views)
                     self.teams[key].sides[view.rank] = group
             if has_failed(view):
-                self.of[view.rank] = list(self._given_up(view))
+                if is_bystander(view) or is_overrun(view):
+                    self.of[view.rank] = self.given_up(view)
             elif not view.ending and not view.leaving and view.activity != "stopped":
                 waits = list(self._under_way(view))
                 if _is_waiting(view, waits):
@@ -131,13 +135,15 @@ class Waits:
                 if not call.done and (in_collective if call.number else (place, index) in transfers or every):
                     yield Wait(team, call)
 
-    def _given_up(self, view: RankView) -> Iterator[Wait]:
+    def given_up(self, view: RankView) -> list[Wait]:
         """Gloo counts a collective that failed as done, so a failed rank's latest one in each group is a candidate."""
+        waits: list[Wait] = []
         for group in view.groups:
             if team := self.teams.get(group.key):
                 latest = [call for call in group.calls if call.number and call.done][-1:]
                 calls = [FORMING] if group.forming else [call for call in group.calls if not call.done] or latest
-                yield from (Wait(team, call) for call in calls)
+                waits += (Wait(team, call) for call in calls)
+        return waits
 
 
 def _is_waiting(view: RankView, waits: Sequence[Wait]) -> bool:
@@ -149,6 +155,11 @@ def _is_waiting(view: RankView, waits: Sequence[Wait]) -> bool:
         return view.activity == "idle" and all(group.issued is None for group in view.groups)
     # On NCCL the CPU runs ahead, and spins at the next synchronisation.
     return any(wait.team.backend != "gloo" or view.activity != "working" for wait in waits)
+
+
+def is_overrun(view: RankView) -> bool:
+    """Whether Gloo aborted a rank that received more than its call had room for."""
+    return _OVERRUN.search(said(view)) is not None
 
 
 def has_left(view: RankView) -> bool:
