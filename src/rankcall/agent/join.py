@@ -100,6 +100,7 @@ class Joiner:
             await coordinator.close()
         if self.listener:
             self.listener.close()
+            self.listener = None
 
     def _give_up(self, cause: Finding) -> None:
         if self.coordinator and not self._result.done():

@@ -68,13 +68,24 @@ async def _live(request: Request, environ: Mapping[str, str], journal: Journal, 
         try:
             membership = await joiner.join(request.options.join_timeout, interrupts.first)
             site = await _settle_in(request, environ, journal, interrupts, joiner, membership, undo)
-            cause = await work(Launcher(site))
+            cause = await _contained(work, site)
         except Refusal as refusal:
             cause, status = refusal.finding, refusal.status
         if not cause:
             return 0
         journal.fail(cause)
     return 128 + interrupts.first.result() if interrupts.first.done() else status
+
+
+async def _contained(work: Work, site: Site) -> Finding | None:
+    """A bug of ours that has cost this node its ranks must not leave the other nodes waiting."""
+    try:
+        return await work(Launcher(site))
+    except Refusal:
+        raise
+    except Exception as error:
+        site.session.leave(launchers.own_failure(site.session.member.host, error))
+        return (await site.session.ended).cause
 
 
 async def _settle_in(

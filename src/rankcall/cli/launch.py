@@ -27,6 +27,11 @@ def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: s
         from rankcall.cli import dry_run
 
         return dry_run.show(request, environ)
+    if request.start:
+        from rankcall.cli import remote
+
+        words = ["accelerate", "launch"] if dialect == "accelerate" else [command or dialect]
+        return remote.start(request, [*words, *argv], environ)
     return life.run(request, environ, work)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from rankcall.coordinator.actions import EVERYONE, Send
 from rankcall.coordinator.contact import Contact
@@ -14,6 +15,8 @@ from rankcall.model.plan import Plan
 from rankcall.model.ranks import Absence, RankView, Scene
 from rankcall.wire import messages
 from rankcall.wire.messages import Evidence, Look, Message, Notice, Over, Start, Stop
+
+T = TypeVar("T")
 
 SETTLE = 0.25  # After the first failure, so that ranks that fail alike are named together.
 LOOK_PATIENCE = 2.5
@@ -68,6 +71,7 @@ class Referee:
         self._looks = 0
         self._curious: set[int] = set()
         self._suspects: dict[object, Finding] = {}
+        self._troubles: list[Finding] = []
 
     def resume(self, attempt: int, suspects: Iterable[Finding]) -> None:
         """Takes up a job that another referee began."""
@@ -79,7 +83,7 @@ class Referee:
         attempt = self._attempt
         match message:
             case messages.Beat(attempt.number, pulses):
-                attempt.watchdog.heard(pulses, now)
+                self._contained(lambda: attempt.watchdog.heard(pulses, now), None)
             case messages.Notice(findings):
                 # A node may repeat itself or flood us; the others hear each notice once.
                 fresh = self._remember(finding for finding in findings if not finding.is_error)
@@ -122,7 +126,8 @@ class Referee:
         attempt = self._attempt
         notices = self._contact.tick(now, attempt.finished)
         if not (attempt.stop or attempt.failed or attempt.over):
-            notices += attempt.watchdog.remarks(now)
+            notices += self._contained(lambda: attempt.watchdog.remarks(now), [])
+        notices, self._troubles = notices + self._remember(self._troubles), []
         sends = [Send(EVERYONE, Notice(notices))] if notices and not attempt.stop else []
         if look := self._look:
             if look.awaited <= self._contact.absent or now - look.began > LOOK_PATIENCE:
@@ -137,19 +142,24 @@ class Referee:
         attempt = self._attempt
         if self._curious or attempt.stop or attempt.over:
             return bool(self._curious)
-        return now >= attempt.weigh_at if attempt.failed else attempt.watchdog.wants_look(now)
+        if attempt.failed:
+            return now >= attempt.weigh_at
+        return self._contained(lambda: attempt.watchdog.wants_look(now), False)
 
     def _conclude(self, look: _Look, now: float) -> list[Send]:
         self._look, attempt = None, self._attempt
         scene = self._scene(look)
-        table = self._describe(scene) if self._curious else ""
+        table = self._contained(lambda: self._describe(scene), "") if self._curious else ""
         sends = [Send(node, messages.Status(table)) for node in self._curious]
         self._curious.clear()
         if attempt.stop or attempt.over:
             return sends
         if not attempt.failed:
-            return sends + self._announce(attempt.watchdog.judge(scene, now), scene)
-        cause = weigh(scene, attempt.failed)
+            return sends + self._announce(self._contained(lambda: attempt.watchdog.judge(scene, now), []), scene)
+        try:
+            cause = weigh(scene, attempt.failed)
+        except Exception as error:  # The job has failed, and must be stopped even if we cannot say why.
+            cause = launchers.own_failure(self._plan.members[self._judge].host, error)
         if now - attempt.failed_at < PATIENCE.get(cause.code, 0):
             attempt.weigh_at = now + LOOK_AGAIN
             return sends
@@ -205,6 +215,14 @@ class Referee:
             attempt.stop = Stop(launchers.cannot_restart(self._contact.hosts(gone)), attempt.number)
             return [Send(EVERYONE, attempt.stop)]
         return []
+
+    def _contained(self, rule: Callable[[], T], otherwise: T) -> T:
+        """A bug in a rule costs a warning, and never the job."""
+        try:
+            return rule()
+        except Exception as error:
+            self._troubles = [launchers.own_fault("watching the ranks", error)]
+            return otherwise
 
     def _remember(self, findings: Iterable[Finding]) -> list[Finding]:
         """Keeps notices as suspects, and returns those that are new."""

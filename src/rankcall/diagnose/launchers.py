@@ -1,11 +1,13 @@
 """Findings about the launchers themselves: one was interrupted, has died, or is out of reach."""
 
+import traceback
 from collections.abc import Sequence
 
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Severity
 
+_REPORT_IT = "This is a bug in rankcall: please report it, with the output of `rankcall env`."
 _USUAL_SENDERS = {
     "SIGINT": ("That is Ctrl-C.", "Nothing is broken. Start the job again when you want it."),
     "SIGHUP": (
@@ -64,8 +66,17 @@ def degraded(summary: str, *evidence: str, fix: str) -> Finding:
 
 
 def own_fault(doing: str, error: BaseException) -> Finding:
-    fix = "This is a bug in rankcall: please report it, with the output of `rankcall env`."
-    return degraded(f"rankcall failed while {doing}; the job goes on", f"{type(error).__name__}: {error}", fix=fix)
+    return degraded(f"rankcall failed while {doing}; the job goes on", _quote(error), fix=_REPORT_IT)
+
+
+def own_failure(host: str, error: BaseException) -> Finding:
+    summary = f"rankcall itself failed on {host}"
+    return Finding(code=Code.CAUSE_UNKNOWN, summary=summary, nodes=[host], evidence=[_quote(error)], fix=_REPORT_IT)
+
+
+def _quote(error: BaseException) -> str:
+    places = [f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+    return f"{type(error).__name__}: {error} (in {' > '.join(places[-4:])})"
 
 
 def cannot_start(host: str, program: str, reason: str) -> Finding:
