@@ -93,6 +93,8 @@ SIGNS = (
     Sign(Code.GPU_UNAVAILABLE, r"Found no NVIDIA driver|NVIDIA driver on your system is too old|no GPUs found"),
     Sign(Code.GPU_UNAVAILABLE, r"driver version is insufficient|busy or unavailable|system not yet initialized"),
     Sign(Code.GPU_UNAVAILABLE, r"Torch not compiled with CUDA enabled|uncorrectable ECC error"),
+    Sign(Code.GPU_UNAVAILABLE, r"uncorrectable NVLink error|CUDA driver initialization failed|GPU is lost"),
+    Sign(Code.GPU_UNAVAILABLE, r"Unexpected error from cudaGetDeviceCount|Driver/library version mismatch"),
     Sign(Code.VERSION_MISMATCH, r"Mismatched NCCL version detected"),
     Sign(Code.RDMA_FAULT, r"Call to ibv_\w+(?:\(\))? failed|NET/IB ?: .*incompatible", Certainty.LIKELY),
     Sign(Code.WRONG_INTERFACE, r"Unable to find address for: |Bootstrap : no socket interface found"),
