@@ -9,21 +9,18 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from rankcall.model import measurements, words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Report
 from rankcall.model.measurements import Measurements
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import Scene
-from rankcall.model.secrets import redact
+from rankcall.model.secrets import redact_all
 from rankcall.record import folder
 from rankcall.report import json, terminal
 
 CODES = [code.value for code in Code]
 REPORT = "report.json"
-_FIXED_WORDS = ("code", "severity", "certainty", "outcome", "result")  # Of a report; never a secret.
 
 
 class Explained(NamedTuple):
@@ -44,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     _check(names, options.html)
     explained = _run_folder(names) or _logs(names)
-    report = _redacted(explained.report)
+    report = redact_all(explained.report, os.environ)
     _write(json.encode(report).decode() if options.json else _text(report, explained.title))
     if options.html:
         _save_page(explained._replace(report=report), Path(options.html))
@@ -118,18 +115,7 @@ def _logs(names: Sequence[str]) -> Explained:
 
     material = sources.read(names)
     report, scene = judge(material.transcript, material.recorded)
-    return Explained(words.listing(material.files, 3), report, scene)
-
-
-def _redacted(report: Report) -> Report:
-    def clean(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: item if key in _FIXED_WORDS else clean(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(clean, value))
-        return redact(value, os.environ) if isinstance(value, str) else value
-
-    return msgspec.convert(clean(msgspec.to_builtins(report)), Report)
+    return Explained(words.listing(["standard input" if name == "-" else name for name in names], 3), report, scene)
 
 
 def _text(report: Report, title: str) -> str:

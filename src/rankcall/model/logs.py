@@ -18,7 +18,9 @@ class Kind(Enum):
     HOST = auto()
     MENTION = auto()
     # Launchers
+    OWN_VERDICT = auto()
     SETTING = auto()
+    VARIABLE = auto()
     SPAWNED = auto()
     STOPPING = auto()
     KILLING = auto()
@@ -77,6 +79,7 @@ class Kind(Enum):
     LOADER_TIMEOUT = auto()
     # The host
     LAST_WORDS = auto()
+    GPU_FAULT = auto()
     EXTENSION_WANTED = auto()
     EXTENSION_MOVED = auto()
     SAVING = auto()

@@ -51,6 +51,8 @@ _LAUNCHERS = [
     row(Kind.SETTING, _SETTING_NAMES,
         rf"\b(?P<name>{_SETTING_NAMES})[\"']?(?: {{0,40}}[=:] ?| )(?:\{{<...>'rank': )?[\"']?"
         r"(?P<value>(?!--)[^\s,\"'}]{1,253})"),
+    row(Kind.OWN_VERDICT, "error[", r"^error\[(?P<code>[a-z2-]{1,40})\]: (?P<summary>.{1,400})"),
+    row(Kind.OWN_VERDICT, "  fix: ", r"^  fix: (?P<fix>.{1,600})"),
     # torch/distributed/elastic
     row(Kind.STOPPING, "closing signal", r"Sending process (?P<pid><N>) closing signal (?P<signal>SIG\w{2,9})"),
     row(Kind.WORKER_FAILED, "failed (exitcode",
@@ -91,7 +93,8 @@ _LAUNCHERS = [
     row(Kind.COMMAND_FAILED, "ssh exited with exit code", r"ssh exited with exit code (?P<status><N>)"),
     # subprocess, as Accelerate's simple launcher and torch.distributed.launch before 1.9 show it
     row(Kind.COMMAND_FAILED, "CalledProcessError: ",
-        r"CalledProcessError: Command .{0,4000}?(?:exit status (?P<status><N>)|died with <Signals\.(?P<signal>\w{3,12}))"),
+        r"CalledProcessError: Command .{0,4000}?"
+        r"(?:exit status (?P<status><N>)|died with <Signals\.(?P<signal>\w{3,12}))"),
     # Settings that Accelerate, DeepSpeed, Transformers or torch refuse
     row(Kind.SETTINGS_CLASH, "DeepSpeed config values that mismatch|Check batch related parameters. train_batch_size"
         "|When using `deepspeed_config_file`, the following|You can only use one of `--cpu`"
@@ -99,7 +102,9 @@ _LAUNCHERS = [
         "|You need to use at least 2 processes to use|bfloat16 and fp16 modes cannot be simultaneously"
         "|cannot be set to `fp16` when `bf16`|cannot be set to `bf16` when `fp16`"
         "|DeepSpeed Zero-3 is not compatible with|You cannot specify an optimizer in the config file and"
-        "|You cannot specify a scheduler in the config file and"),
+        "|You cannot specify a scheduler in the config file and|in Lightning, but the number of"
+        "|in your SLURM bash script, but this variable is not supported"),
+    row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources", r"^srun: error: Unable to "),
     row(Kind.BAD_SETTING, "had unknown keys (|Hostfile contains a bad entry|Hostfile contains multiple entries"
         "|Hostfile is empty or not formatted|' not found in hostfile|Num nodes is >1 but no extra nodes"
         "|Unknown mixed_precision mode|Unknown dynamo backend|The passed configuration file `"
@@ -160,7 +165,8 @@ _GLOO = [
     row(Kind.FAMILIES_DIFFER, "ss1.ss_family == ss2.ss_family"),
     row(Kind.NO_INTERFACE, "Unable to find address for", r"Unable to find address for:? (?P<name><WORD>)"),
     row(Kind.PEER_GONE, "Connection closed by peer|Read error [|Connection closed by remote peer",
-        r"(?:closed by peer|Read error) \[(?P<peer>[\da-f.:]{3,45})\]|closed by remote peer(?: (?P<peer2>[\w.:-]{1,253}))?"),
+        r"(?:closed by peer|Read error) \[(?P<peer>[\da-f.:]{3,45})\]"
+        r"|closed by remote peer(?: (?P<peer2>[\w.:-]{1,253}))?"),
 ]
 
 # NCCL's WARN and INFO lines, from 2.7 on. torch repeats the last warning in its exception.
@@ -224,17 +230,19 @@ _CHECKS = [
 _REST = [
     # Fatal messages outside any traceback. Which fault each is, is for the rules of a live job to say.
     row(Kind.LAST_WORDS, "what():", r"what\(\): +\S"),
-    row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "),
+    row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
+        "|terminate called after throwing"),
     row(Kind.LAST_WORDS, "NCCL WARN ",
         r"NCCL WARN (?:Error while creating shared memory|Error: failed to extend|Call to (?:posix_fallocate|ibv_reg_mr"
         r"|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc)"),
+    # The driver's kernel messages for a double-bit or uncontained ECC error, NVLink, a lost bus and a hung GSP.
+    row(Kind.GPU_FAULT, "NVRM: Xid", r"NVRM: Xid \(<WORD>\): (?P<xid>48|74|79|95|119|120),"),
     # torch/utils/cpp_extension.py prints the first line, takes the build lock, and only then prints another.
     row(Kind.EXTENSION_WANTED, "as PyTorch extensions root", r"Using (?P<folder>.{1,400}?) as PyTorch extensions root"),
     row(Kind.EXTENSION_MOVED, "Loading extension module|Building extension module|Emitting ninja build file"
         "|No modifications detected for re-loaded"),
     row(Kind.SAVING, "Saving current state to|Saving model checkpoint to|Saving FSDP model|Saving DeepSpeed Model"),
-    row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"
-        "|Test is a success!"),
+    row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"),
 ]
 # fmt: on
 
@@ -242,8 +250,10 @@ PATTERNS = [*_LAUNCHERS, *_SCHEDULERS, *_STORE, *_GLOO, *_NCCL, *_CHECKS, *_REST
 
 # These have no anchor: they are looked for near the start and the end of a log, where every line is read.
 PROGRESS = re.compile(
-    r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|(?:[^|]{0,200}\| *[\d.kMG]{1,12}/[\d.kMG]{1,12} \[(?P<elapsed>[\d:]{4,9}))?"
-    r"|(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
+    r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|(?![^|]{0,200}\| *0/)"
+    r"(?:[^|]{0,200}\| *[\d.kMG]{1,12}/[\d.kMG]{1,12} \[(?P<elapsed>[\d:]{4,9}))?"
+    r"|(?<!job )(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
 )
+VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")
 MENTION = re.compile(r"(?i:\brank)[ =:_]{0,2}(?P<rank>\d{1,6})\b(?:(?: of |/)(?P<world>\d{1,6})\b)?")
 HOST = re.compile(r"\bhost(?:name)?[ =:]{1,3}(?P<host>[a-z][\w.-]{0,62}\d)\b|^(?P<host2>[\w.-]{1,253}):\d+:\d+ \[")

@@ -20,12 +20,15 @@ _PREFIX = re.compile(
     r"|\(\w[^()]{0,80} pid=(?P<actor>\d{1,9})(?:, ip=(?P<ip>[\d.]{7,15}))?\) "  # Ray
     r"|(?P<service>[a-z][\w.-]{0,62}[-_]\d{1,4}) {1,40}\|(?: |$)"  # docker compose
     r"|\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{4,5}) (?:std(?:out|err) [FP] )?"  # kubectl --timestamps, CRI
+    r"|std(?:out|err):(?: |$)"  # accelerate test
     r"|>(?: |$)"  # A quotation in mail or Markdown
     r"| {1,8}(?=\[rank\d|\[pod/|[IWE]\d{4} )"  # An indented paste
 )
 _PDSH = re.compile(rf"(?P<host>[a-z\d][\w.-]{{0,252}}):(?: |$)(?P<message>{MESSAGE_START})?")
 _ADDRESS = re.compile(r"[\d.]{7,15}")
-_PROGRAMS = {"srun", "slurmstepd", "sbatch", "salloc", "wandb", "nohup", "error", "warning", "ssh", "bash", "stderr"}
+_PROGRAMS = {"srun", "slurmstepd", "sbatch", "salloc", "wandb", "nohup", "error", "warning", "ssh", "bash"}
+_HEADING = "Traceback (most recent call last):"
+_NO_PREFIX = re.compile(r".*Original |\s*(?:traceback : )?")
 _SECTION = re.compile(r"==> (.{1,300}) <==$")  # What head and tail print between files.
 _LOGGER_PID = re.compile(r"[IWE]\d{4} [\d:.]{8,15} +(\d{1,9}) |[\w.-]{1,253}:(\d{1,9}):\d+ \[")
 _STREAM = re.compile(r"(?:[._-]?(?:std)?(?:out|err))?(?:\.(?:log|txt))?(?:\.gz)?$")
@@ -39,6 +42,7 @@ class Prefixes:
     def __init__(self, file: str) -> None:
         self._file = file
         self._hosts: set[str] = set()
+        self._custom: re.Pattern[str] | None = None
         self._enter(file)
 
     def _enter(self, name: str) -> None:
@@ -63,7 +67,16 @@ class Prefixes:
             else:
                 break
             line = line[prefix.end() :]
+        line = self._without_custom(line)
         return self._place(number, found, line), line
+
+    def _without_custom(self, line: str) -> str:
+        """Any other prefix shows itself in front of a traceback's heading, and is then known by its shape."""
+        prefix = line.removesuffix(_HEADING) if line.endswith(_HEADING) else ""
+        if 0 < len(prefix) <= 120 and prefix[-1] in " ]:|" and not _NO_PREFIX.fullmatch(prefix):
+            self._custom = re.compile(r"\d{1,20}".join(map(re.escape, re.split(r"\d+", prefix))))
+        found = self._custom.match(line) if self._custom else None
+        return line[found.end() :] if found else line
 
     def _pdsh(self, line: str) -> re.Match[str] | None:
         prefix = _PDSH.match(line)

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import TextIO
 
-from ahocorasick_rs import AhoCorasick, BytesAhoCorasick
+from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
 
 from rankcall.collect.logs import stacks
 from rankcall.collect.logs.lines import printed_lines
-from rankcall.collect.logs.patterns import HOST, MENTION, PATTERNS, PROGRESS, Pattern
+from rankcall.collect.logs.patterns import HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
 from rankcall.collect.logs.prefixes import Prefixes
 from rankcall.model.logs import Kind, Place, Sighting, Transcript
 
 BLOCK = 256 * 1024  # Characters. The first block and the last two are read line by line.
 AFTER_STACK = 16 * 1024  # Characters read after the start of a stack in the middle of a file.
-FLOOD = 8 * 1024 * 1024  # Characters that one anchor may have read in the middles of files.
+FLOOD = 4 * 1024 * 1024  # Characters that one anchor may have read in the middles of files.
 MOST_OF_A_KIND = 20_000
 REPEATS = 4  # Of one message from one rank, the first and the last three are kept.
 QUOTED = 400  # Characters of a line that are kept as evidence.
@@ -61,7 +61,7 @@ class Reader:
 
     def _watch(self, anchors: list[str]) -> None:
         self._watched = anchors
-        self._in_block = BytesAhoCorasick([anchor.encode() for anchor in anchors])
+        self._in_block = BytesAhoCorasick([anchor.encode() for anchor in anchors], implementation=Implementation.DFA)
 
     def _near_anchors(self, block: str, number: int) -> Iterator[tuple[int, str]]:
         """The runs of whole lines that hold anchors, each with the number of its first line."""
@@ -99,10 +99,12 @@ class Reader:
             for found in pattern.regex.finditer(text):
                 matched = True
                 self._note(pattern.kind, place, text, found.groupdict())
-                if pattern.kind is not Kind.SETTING:
+                if pattern.kind is not Kind.SETTING:  # A command line has several.
                     break
         if named := HOST.search(text) if "host" in text or "NCCL" in text else None:
             self._note(Kind.HOST, place, text, named.groupdict())
+        for variable in VARIABLE.finditer(text) if "=" in text and "_" in text else ():
+            self._note(Kind.VARIABLE, place, "", variable.groupdict())
         if matched:
             return
         if progress := PROGRESS.search(text):

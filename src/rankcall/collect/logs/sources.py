@@ -40,7 +40,6 @@ class NotALog(Exception):
 class Material:
     """What was read."""
 
-    files: list[str] = field(default_factory=list)
     transcript: Transcript = field(default_factory=lambda: Transcript({}))
     recorded: dict[int, list[GroupView]] = field(default_factory=dict)  # From dumps, by rank.
 
@@ -103,7 +102,6 @@ def _read_one(name: str, file: BinaryIO, reader: Reader, material: Material) -> 
     else:
         text = io.TextIOWrapper(stream, _encoding(start), errors="replace", newline="\n")
         reader.read(os.fsencode(name).decode(errors="replace"), text)
-    material.files.append(name)
     if unpacked and unpacked.damage:
         raise unpacked.damage
 

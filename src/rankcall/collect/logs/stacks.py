@@ -11,7 +11,8 @@ from rankcall.collect.logs.prefixes import MESSAGE_START
 from rankcall.model.logs import Place, Trace
 from rankcall.model.ranks import Frame, Raised
 
-ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error")
+# torch's excepthook has an anchor of its own, so that a flood of caught exceptions does not hide one that was not.
+ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error", "]: Traceback")
 DEEPEST = 100  # Frames of a stack; the innermost are kept.
 LONGEST_MESSAGE = 12  # Lines.
 PATIENCE = 40  # Foreign lines after which a traceback counts as cut off.
@@ -107,7 +108,7 @@ class Stacks:
 
     def _add_frame(self, speaker: Speaker, place: Place, found: re.Match[str]) -> None:
         if speaker not in self._open:
-            if found["file3"] or " in " in found[0] and ", in " not in found[0]:
+            if found["file3"] or (" in " in found[0] and ", in " not in found[0]):
                 return  # The stack of another thread, or of a process that lives on.
             self._begin(speaker, _Open("traceback", place, max(0, found[0].find("File") - 2)))
         if stack := self._open.get(speaker):
@@ -123,9 +124,7 @@ class Stacks:
             stack.strangers += 1
             if bare.startswith("Current thread"):
                 stack.frames.clear()
-            elif stack.strangers > 3 or (stack.frames and stack.kind == "collective"):
-                self._abandon(speaker)
-            elif bare.startswith("Thread 0x") and stack.frames:
+            if found["file3"] or (found["function"] and ", in " not in found[0]):
                 self._abandon(speaker)
             return False
         if bare.startswith(("│", "╰")) or (len(text) - len(bare) > stack.indent + 1 and not stack.strangers):

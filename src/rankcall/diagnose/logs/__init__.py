@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import structs
 
-from rankcall.diagnose.bystanders import has_failed
-from rankcall.diagnose.logs import network, outcome, outside, stalls, starts
+from rankcall.diagnose import variables
+from rankcall.diagnose.logs import live, mismatches, network, outcome, outside, stalls, starts
 from rankcall.diagnose.logs.case import Case
-from rankcall.diagnose.verdict import weigh
 from rankcall.model.calls import GroupView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Report, Severity
@@ -25,10 +24,13 @@ _OUTRIGHT: Sequence[Rule] = (
     starts.port_taken,
     starts.ssh_failed,
     network.no_interface,
-    stalls.checked_mismatch,
+    network.p2p_refused,
+    mismatches.impossible_count,
+    mismatches.checked_mismatch,
     stalls.loader_timed_out,
     outside.out_of_memory,
     outside.node_failed,
+    outside.gpu_fault,
 )
 # Errors in communication follow from any rank's crash, so these count only where no rank has a fault of its own.
 _BETWEEN_RANKS: Sequence[Rule] = (
@@ -39,14 +41,13 @@ _BETWEEN_RANKS: Sequence[Rule] = (
     network.versions_differ,
     network.nccl_head_count,
     network.rdma_fault,
-    network.p2p_refused,
     network.gloo_cannot_connect,
     network.nccl_cannot_connect,
-    stalls.sizes_clash,
+    mismatches.sizes_clash,
 )
 # What is left when the live rules find no cause.
 _GUESSES: Sequence[Rule] = (
-    stalls.stood_apart,
+    mismatches.stood_apart,
     outside.peer_vanished,
     stalls.absent_ranks,
     stalls.first_transfer,
@@ -60,11 +61,14 @@ def judge(transcript: Transcript, recorded: Mapping[int, Sequence[GroupView]]) -
     recovered = outcome.recovered(transcript)
     case = Case(_until_last_failure(transcript) if recovered else transcript, recorded)
     cause = _cause(case)
+    if (told := outside.own_verdict(case)) and not (cause and cause.code is told.code and cause.ranks):
+        cause = told
     if cause and recovered:
         earlier = structs.replace(cause, summary=f"an earlier attempt failed, and the job recovered: {cause.summary}")
         return Report(outcome="ok", findings=[earlier.at(Severity.WARNING), *notes]), Case(transcript, recorded).scene
     if cause:
-        return Report(outcome="failed", findings=[cause, *notes]), case.scene
+        typos = variables.misspelt({one["name"] for one in transcript.all(Kind.VARIABLE)}).findings
+        return Report(outcome="failed", findings=[cause, *typos, *notes]), case.scene
     if doubt := stalls.first_transfer(case):
         doubt = doubt.noting("The log ends there. That is a fault only if the job printed nothing more.")
         return Report(outcome="running", findings=[doubt.at(Severity.WARNING), *notes]), case.scene
@@ -77,21 +81,12 @@ def _cause(case: Case) -> Finding | None:
     if stopped := outside.interrupted(case):
         return stalls.first_transfer(case) or stopped  # Users end a job that hangs.
     if not case.failed:
-        return None
-    return _as_live(case) or _first(case, _GUESSES) or stalls.undecided(case)
+        return live.standstill(case) if case.recorded else None
+    return live.failure(case) or _first(case, _GUESSES) or stalls.undecided(case)
 
 
 def _first(case: Case, rules: Iterable[Rule]) -> Finding | None:
     return next(filter(None, (rule(case) for rule in rules)), None)
-
-
-def _as_live(case: Case) -> Finding | None:
-    if not any(map(has_failed, case.scene.ranks)):
-        return None
-    found = weigh(case.scene, case.order)
-    if found.code is Code.CAUSE_UNKNOWN:
-        return None
-    return found
 
 
 def _until_last_failure(transcript: Transcript) -> Transcript:

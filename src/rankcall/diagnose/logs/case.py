@@ -4,13 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from msgspec import structs
+
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
+from rankcall.diagnose.lines import locations
 from rankcall.diagnose.logs import outcome
 from rankcall.diagnose.logs.cast import Cast
 from rankcall.diagnose.logs.scenes import Builder
-from rankcall.model.calls import GroupView
+from rankcall.model.calls import Frame, GroupView
 from rankcall.model.codes import Code
-from rankcall.model.finding import Certainty, Finding
+from rankcall.model.finding import Certainty, Finding, Location
 from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
 from rankcall.model.ranks import RankView
 
@@ -18,7 +21,10 @@ RERUN = "Put `rankcall` in front of the job's command on every node and run it a
 CHECK = "Run `rankcall check` with the job's flags on every node: it compares their settings and tries each path."
 TEST = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
 
-_COMMUNICATION = re.compile(r"NCCL error|Gloo|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(")
+STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
+MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or had different numbers of batches")
+
+_COMMUNICATION = re.compile(r"NCCL error|Gloo|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier")
 _LOCAL_CAUSE = re.compile(r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_reg_mr")
 _MESSAGE_LINES = 12
 _SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
@@ -39,8 +45,9 @@ class Case:
 
     @cached_property
     def trained(self) -> bool:
-        """Whether the job got as far as training. A bar with a title is that of a download or a preparation."""
-        return bool(self.log.first(Kind.FINISHED)) or any(not one["label"] for one in self.log.all(Kind.PROGRESS))
+        """Whether the job got as far as training."""
+        far = any((one.number("seq") or 0) > 50 for one in self.log.all(Kind.WORK))
+        return far or bool(self.log.first(Kind.FINISHED)) or not all(map(is_chore, self.log.all(Kind.PROGRESS)))
 
     @cached_property
     def own_faults(self) -> list[RankView]:
@@ -72,6 +79,12 @@ class Case:
         return end - place.line <= _SHUTDOWN_LINES and not (self.life.progressed(place, 1) or self.life.finished(place))
 
 
+def is_chore(progress: Sighting) -> bool:
+    """Whether a progress bar is that of a download, a preparation or an evaluation, and not of the training."""
+    title = progress["label"]
+    return bool(title) and not re.search(r"(?i)epoch|^\W*train|step|iter|loss", title)
+
+
 def _is_own_fault(view: RankView) -> bool:
     text = said(view)
     if is_bystander(view) or (_COMMUNICATION.search(text) and not _LOCAL_CAUSE.search(text)):
@@ -95,3 +108,22 @@ def likely(
     lines = [str(line) for line in [*evidence, listed and "Likely causes, in order:", *listed] if line]
     nodes = list(filter(None, nodes))
     return Finding(code=code, certainty=Certainty.LIKELY, summary=summary, nodes=nodes, evidence=lines, fix=fix)
+
+
+def stack_of(view: RankView) -> Sequence[Frame]:
+    return view.raised.stack if view.raised else view.stack
+
+
+def places(views: Sequence[RankView]) -> list[Location]:
+    return locations((view, stack_of(view)) for view in views)
+
+
+def blame(found: Finding, case: Case, ranks: Sequence[int], shown: Sequence[RankView]) -> Finding:
+    """The finding with these ranks and their hosts at fault, and the lines at which `shown` stood."""
+    guilty = set(ranks)
+    hosts = dict.fromkeys(view.host for view in case.scene.ranks if view.rank in guilty and view.host)
+    return structs.replace(found, ranks=sorted(guilty), nodes=list(hosts), locations=places(shown))
+
+
+def first_timeout(case: Case) -> Sighting | None:
+    return case.log.first(Kind.WORK, Kind.RANKS_ABSENT, Kind.GLOO_TIMEOUT, Kind.KEYS_MISSING, Kind.WATCHDOG_STUCK)

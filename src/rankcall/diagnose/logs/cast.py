@@ -71,7 +71,8 @@ class Cast:
             or any((launch.number("nodes") or 1) > 1 for launch in self.launches)
             or any(row.rank != row.local_rank for row in self.rows)
         )
-        self._folder = re.sub(r"[^/]+$", "", commonprefix([place.voice for place in transcript.speakers]))
+        start = commonprefix([place.voice for place in transcript.speakers])  # noqa: RUF071 (Cut at a slash below.)
+        self._folder = start[: start.rfind("/") + 1]
         self._launch_of = {launch.voice: launch for launch in self.launches}
         self._firsts = self._first_ranks()
 

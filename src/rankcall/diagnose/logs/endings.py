@@ -9,7 +9,8 @@ from rankcall.model.logs import Kind, Place, Sighting, Transcript
 from rankcall.model.ranks import Ending
 
 # Linux's numbers, wherever the log is read.
-_SIGNALS = dict(enumerate("HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM".split(), 1))
+_NAMES = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM"
+_SIGNALS = dict(enumerate(_NAMES.split(), 1))
 # strsignal's words, as srun and bash print them.
 _DESCRIPTIONS = {
     "Killed": "SIGKILL",

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from rankcall.diagnose.bystanders import said
 from rankcall.diagnose.logs.case import CHECK, TEST, Case, likely, proven
 from rankcall.diagnose.logs.cast import short
 from rankcall.model import words
@@ -74,12 +75,14 @@ def no_interface(case: Case) -> Finding | None:
 
 def rdma_fault(case: Case) -> Finding | None:
     found = case.log.all(Kind.RDMA_FAILED)
-    if not found or not case.log.first(Kind.NCCL_FAILED, Kind.WORK):
+    # Events on a port that the job does not use are harmless, but a failed completion never is.
+    if not found or not (case.log.first(Kind.NCCL_FAILED, Kind.WORK) or any(one["status"] for one in found)):
         return None
     one = next((one for one in found if one["status"] != _FLUSHED), found[0])  # A flush follows another error.
     where = f" from {host}" if (host := case.cast.host(one.place.voice)) else ""
     where += f" to {one['peer']}" * bool(one["peer"])
-    first = not case.trained and all((work.number("seq") or 0) < 10 for work in case.log.all(Kind.WORK))
+    first = not case.trained and bool(case.log.first(Kind.NCCL_ADDRESS, Kind.WORK) or not one["status"])
+    first &= all((work.number("seq") or 0) < 10 for work in case.log.all(Kind.WORK))
     if first:
         meaning = one["status"] == _RETRIES_EXCEEDED and "Status 12: no packet was answered, though TCP set-up worked."
         return proven(
@@ -94,15 +97,19 @@ def rdma_fault(case: Case) -> Finding | None:
         (Code.RDMA_FAULT, "a link, an adapter or a switch failed, or congestion outlasted NCCL_IB_TIMEOUT"),
         (Code.NODE_LOST, "the peer died: read its log"),
     ]
-    return likely(Code.RDMA_FAULT, f"an RDMA transfer{where} failed in mid-run", one, causes=causes, fix=TEST)
+    return likely(Code.RDMA_FAULT, f"an RDMA transfer{where} failed", one, causes=causes, fix=TEST)
 
 
 def p2p_refused(case: Case) -> Finding | None:
-    if case.log.first(Kind.NCCL_FAILED) and (one := case.log.first(Kind.P2P_FAILED)):
+    if case.log.first(Kind.NCCL_FAILED) and (one := case.log.first(Kind.P2P_FAILED)) and _only_nccl_failed(case):
         fix = f"{TEST} NCCL_P2P_DISABLE=1 gets round it, more slowly."
         nodes = [case.cast.host(one.place.voice)]
         return proven(Code.GPU_P2P_BROKEN, "two GPUs cannot reach each other's memory", one, nodes=nodes, fix=fix)
     return None
+
+
+def _only_nccl_failed(case: Case) -> bool:
+    return all("NCCL" in said(view) for view in case.own_faults)
 
 
 def gloo_cannot_connect(case: Case) -> Finding | None:

@@ -1,10 +1,11 @@
 """Tells the messages that a job outlived from those that it died of."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from msgspec import structs
 
+from rankcall.diagnose.logs.scenes import is_launchers
 from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
 
 # After these the launcher or the scheduler has given up.
@@ -36,8 +37,11 @@ _PASSING = (
     Kind.LAST_WORDS,
     Kind.SHELL_SAW_SIGNAL,
     Kind.OOM_KILL,
+    Kind.GPU_FAULT,
+    Kind.OWN_VERDICT,
 )
-_LASTING = (Kind.PROGRESS, Kind.FINISHED, Kind.HOST, Kind.SETTING, Kind.NCCL_ADDRESS, Kind.NCCL_ROUTE)
+_LASTING = (Kind.VARIABLE, Kind.PROGRESS, Kind.FINISHED, Kind.HOST, Kind.SETTING, Kind.NCCL_ADDRESS, Kind.NCCL_ROUTE)
+_HARMLESS = {"_exit_barrier", "__del__"}  # torchrun logs a failed exit barrier and still succeeds.
 ENOUGH_PROGRESS = 3  # Lines. The other ranks may print one or two before they feel a failure.
 
 
@@ -45,8 +49,9 @@ class Life:
     """Answers whether the job went on after a line."""
 
     def __init__(self, transcript: Transcript) -> None:
+        succeeded = [] if transcript.first(Kind.SOME_WORKER_FAILED) else [Kind.WORKER_SUCCEEDED]
         self._progress = _last_lines(transcript.all(Kind.PROGRESS))
-        self._finished = _last_lines(transcript.all(Kind.FINISHED, Kind.WORKER_SUCCEEDED))
+        self._finished = _last_lines(transcript.all(Kind.FINISHED, *succeeded))
 
     def progressed(self, place: Place, lines: int = ENOUGH_PROGRESS) -> bool:
         last = self._progress.get(place.file, [])
@@ -86,24 +91,47 @@ def without_outlived(transcript: Transcript) -> Transcript:
         for kind, found in transcript.sightings.items()
     }
     failed = any(sightings.get(kind) for kind in FAILURES)
-    traces = [trace for trace in transcript.traces if _is_fatal(trace, life, failed, transcript)]
-    return structs.replace(transcript, sightings=sightings, traces=traces)
+    return structs.replace(transcript, sightings=sightings, traces=_fatal_traces(transcript, life, failed))
 
 
-def _is_fatal(trace: Trace, life: Life, failed: bool, transcript: Transcript) -> bool:
-    if any(frame.function in ("_exit_barrier", "__del__") for frame in trace.stack):
-        return False  # torchrun logs a failed exit barrier and still succeeds.
-    if trace.kind in ("fatal", "collective"):
-        return True
-    if trace.kind == "bare" and not failed:
-        return transcript.ends.get(trace.place.file, 0) - trace.place.line < 8 and not life.progressed(trace.place, 1)
-    # Only an exception that nothing caught has the program's entry as its outermost frame.
-    uncaught = bool(trace.stack) and trace.stack[-1].function in ("<module>", "_run_module_as_main")
-    if failed:
-        return not life.went_on(trace.place) or (trace.place.rank is not None and uncaught)
+def _fatal_traces(transcript: Transcript, life: Life, failed: bool) -> list[Trace]:
+    def speaker(trace: Trace) -> object:
+        return trace.place.voice, trace.place.rank
+
+    # What a job has caught and survived before, it catches again.
+    survived = Counter((speaker(trace), tuple(trace.stack)) for trace in transcript.traces if life.went_on(trace.place))
+    traces = [
+        trace
+        for trace in transcript.traces
+        if not _HARMLESS.intersection(frame.function for frame in trace.stack)
+        and (_reaches_entry(trace) or not trace.stack or survived[speaker(trace), tuple(trace.stack)] < 2)
+    ]
+    if not failed:
+        return [trace for trace in traces if _ends_the_log(trace, life, transcript.ends[trace.place.file])]
+    fatal = [trace.kind in ("fatal", "collective") or not life.went_on(trace.place) for trace in traces]
+    # Other ranks may print progress for a while after one has raised. Its last traceback is then why it exited.
+    exits = transcript.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED)
+    exited = {one.place.voice for one in exits if (one.number("status") or 0) > 0}
+    explained = {speaker(trace) for trace, yes in zip(traces, fatal, strict=True) if yes and not is_launchers(trace)}
+    for index, trace in reversed(list(enumerate(traces))):
+        hooked = trace.place.rank is not None and _reaches_entry(trace)
+        if trace.kind == "traceback" and speaker(trace) not in explained and (hooked or trace.place.voice in exited):
+            fatal[index] = True
+            explained.update([] if is_launchers(trace) else [speaker(trace)])
+    return [trace for trace, yes in zip(traces, fatal, strict=True) if yes]
+
+
+def _reaches_entry(trace: Trace) -> bool:
+    """An exception that nothing caught has the program's entry as its outermost frame."""
+    return bool(trace.stack) and trace.stack[-1].function in ("<module>", "_run_module_as_main")
+
+
+def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
+    """With no launcher's word for it, an exception is fatal only if the job shows no life after it."""
+    uncaught = _reaches_entry(trace)
     if life.finished(trace.place) or life.progressed(trace.place, ENOUGH_PROGRESS if uncaught else 1):
         return False
-    return uncaught or transcript.ends.get(trace.place.file, 0) - trace.place.line < 40
+    return uncaught or trace.kind == "fatal" or end - trace.place.line < (8 if trace.kind == "bare" else 40)
 
 
 def _last_attempt(transcript: Transcript) -> Transcript:

@@ -12,7 +12,7 @@ from rankcall.diagnose.logs.outcome import FAILURES
 from rankcall.diagnose.logs.scenes import is_launchers
 from rankcall.model import words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding
+from rankcall.model.finding import Certainty, Finding
 from rankcall.model.logs import Kind, Sighting
 from rankcall.model.ranks import RankView
 
@@ -46,6 +46,27 @@ def out_of_memory(case: Case) -> Finding | None:
         "and no full copy of the model or data in each rank.",
     )
     return structs.replace(found, ranks=ranks)
+
+
+def gpu_fault(case: Case) -> Finding | None:
+    if not (one := case.log.first(Kind.GPU_FAULT)) or any("CUDA" not in said(view) for view in case.own_faults):
+        return None
+    fix = "Take that node out of the job, and have the GPU reset or replaced."
+    return proven(
+        Code.GPU_UNAVAILABLE, f"the driver reported a hardware fault of a GPU (Xid {one['xid']})", one, fix=fix
+    )
+
+
+def own_verdict(case: Case) -> Finding | None:
+    """The job ran under rankcall, which saw more than the log shows."""
+    lines = case.log.all(Kind.OWN_VERDICT)
+    if not (one := next((one for one in reversed(lines) if one["code"] in list(Code)), None)):
+        return None
+    fix = next((other["fix"] for other in lines if other["fix"] and other.place.follows(one.place)), "")
+    summary = one["summary"].removesuffix(" (likely, not proven)")
+    source = f"{one.place}: rankcall's own verdict. `rankcall explain` on its run folder shows all of it."
+    found = proven(Code(one["code"]), summary, source, fix=fix or f"See `rankcall explain {one['code']}`.")
+    return found if summary == one["summary"] else structs.replace(found, certainty=Certainty.LIKELY)
 
 
 def node_failed(case: Case) -> Finding | None:

@@ -24,6 +24,7 @@ _LAUNCHER_FILE = re.compile(
     r"torch/distributed/(?:launcher/api|run|launch)\.py|torch/distributed/elastic/(?:agent|rendezvous)/"
     r"|accelerate/commands/(?:launch|accelerate_cli)\.py|deepspeed/launcher/"
 )
+_FATAL = re.compile(r"what\(\):|terminate called|Fatal Python error|Caught signal")
 # The watchdog's OpType in the recorder's spelling.
 _OPS = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
 _UNNUMBERED = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")  # These do not count with the collectives.
@@ -96,7 +97,7 @@ class Builder:
             host=draft.host or self._cast.host(draft.place.voice),
             ending=None if ending == Ending() else ending,
             raised=draft.raised,
-            stack=draft.stack,
+            stack=draft.raised.stack if draft.raised else draft.stack,
             last_words=draft.last_words,
             groups=draft.groups,
             backends=sorted({group.backend for group in draft.groups}),
@@ -194,21 +195,29 @@ class Builder:
 
     def _add_last_words(self) -> None:
         failed = {
-            voice: [draft for draft in drafts if draft.raised or (draft.ending and _own(draft.ending))]
+            voice: [
+                draft for draft in drafts if draft.raised or draft.timed_out or (draft.ending and _own(draft.ending))
+            ]
             for voice, drafts in self._by_voice().items()
         }
         for one in self._transcript.all(Kind.LAST_WORDS):
             text, rank = redact(one.text), self._cast.rank(one.place)
-            fatal = "what():" in text or text.startswith("Fatal Python")
+            fatal = bool(_FATAL.search(text))
             drafts = failed.get(one.place.voice, [])[:64]
             if rank in self._ranks:
                 drafts = [self._ranks[rank]]
+                if fatal and not (drafts[0].raised or drafts[0].ending):
+                    drafts[0].ending = Ending(signal=_fatal_signal(text))
             elif fatal:
-                drafts = [draft for draft in drafts if draft.ending and draft.ending.signal and not draft.timed_out]
-                if not drafts and "WorkNCCL" not in text and "NCCL error" not in text:
+                drafts = [draft for draft in drafts if _died_silently(draft)]
+                if not drafts and not self._transcript.first(Kind.WORK, Kind.NCCL_FAILED):
                     drafts = [_Draft(UNKNOWN, one.place, ending=Ending(signal=_fatal_signal(text)))]
                     self._unknown += drafts
                     failed.setdefault(one.place.voice, []).extend(drafts)
+            elif not any(failed.values()) and self._transcript.ends[one.place.file] - one.place.line < 20:
+                drafts = [_Draft(UNKNOWN, one.place, ending=Ending(status=1))]  # A paste of NCCL's warning alone.
+                self._unknown += drafts
+                failed[one.place.voice] = drafts
             for draft in [draft for draft in drafts if draft.pid and draft.pid == one.place.pid] or drafts:
                 if len(draft.last_words) < 4:
                     draft.last_words.append(text)
@@ -216,6 +225,10 @@ class Builder:
 
 def _own(ending: Ending) -> bool:
     return ending.failed and not ending.ours
+
+
+def _died_silently(draft: _Draft) -> bool:
+    return bool(draft.ending and _own(draft.ending) and draft.ending.signal) and not draft.timed_out
 
 
 def _fatal_signal(text: str) -> str:

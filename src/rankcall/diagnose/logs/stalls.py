@@ -1,46 +1,37 @@
 """Ranks that timed out, or a log that just stops. A log shows less than a live job, so most of this is likely."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import structs
 
 from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout, said
-from rankcall.diagnose.lines import locations
-from rankcall.diagnose.logs.case import RERUN, TEST, Case, likely, proven
+from rankcall.diagnose.logs.case import (
+    MISMATCH,
+    RERUN,
+    STUCK,
+    TEST,
+    Case,
+    blame,
+    first_timeout,
+    is_chore,
+    likely,
+    places,
+    proven,
+)
 from rankcall.model import words
-from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding, Location
+from rankcall.model.finding import Finding
 from rankcall.model.logs import Kind, Sighting
-from rankcall.model.ranks import RankView
 
 EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
 ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
 
 _WORKING = re.compile(r"(?i)tokeniz|preprocess|\bsav(?:e|ing)|download|evaluat|validat|compil|building|loading|generat")
 _LEAVING = re.compile(r"(?i)\b(?:finished|done|exiting|exhausted|no more|early stop\w*|stopping early)\b")
-_CALL_FILE = re.compile(r"torch/distributed/distributed_c10d\.py$")
-_STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
 _BUSY = (Code.RANK_BUSY, "a rank worked by itself for longer than the timeout")
-_MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or had different numbers of batches")
 _BLOCKED = (Code.DATA_PATH_BLOCKED, "a firewall, or the wrong interface, keeps the data from getting through")
 _P2P = (Code.GPU_P2P_BROKEN, "PCI ACS or the IOMMU swallows transfers between the GPUs")
-
-
-def _stack(view: RankView) -> Sequence[Frame]:
-    return view.raised.stack if view.raised else view.stack
-
-
-def _places(views: Sequence[RankView]) -> list[Location]:
-    return locations((view, _stack(view)) for view in views)
-
-
-def _blame(found: Finding, case: Case, ranks: Sequence[int], shown: Sequence[RankView]) -> Finding:
-    guilty = set(ranks)
-    hosts = dict.fromkeys(view.host for view in case.scene.ranks if view.rank in guilty and view.host)
-    return structs.replace(found, ranks=sorted(guilty), nodes=list(hosts), locations=_places(shown))
 
 
 def build_lock(case: Case) -> Finding | None:
@@ -64,39 +55,6 @@ def build_lock(case: Case) -> Finding | None:
     )
 
 
-def checked_mismatch(case: Case) -> Finding | None:
-    """Debug modes compare the ranks themselves: torch's DETAIL, Accelerate's and ZeRO-3's."""
-    if not (found := case.raised_with(Kind.FINGERPRINTS_DIFFER)) or not (raised := found[1].raised):
-        return None
-    calls: dict[int, str] = {}
-    for one in case.log.all(Kind.FINGERPRINTS_DIFFER):
-        for rank, fingerprint in ((one.number("rank"), one["own"]), (one.number("other"), one["theirs"])):
-            if rank is not None and fingerprint:
-                calls.setdefault(rank, " ".join(re.findall(r"(?:OpType|TensorShape)=(\w+|\[[^\]]*\])", fingerprint)))
-    for rank, shape in re.findall(r"Process (\d{1,6}): (\S.*)", raised.message):
-        calls.setdefault(int(rank), shape)
-    sides = _sides(calls)
-    evidence = [f"{words.ranks(ranks).capitalize()}: {call}" for call, ranks in sides]
-    finding = proven(
-        Code.COLLECTIVE_MISMATCH,
-        "the ranks called different collectives, or passed tensors of different shapes",
-        *evidence[:8],
-        found[0],
-        fix="Make every rank call the same collectives in the same order, with tensors padded to one shape.",
-    )
-    return _blame(finding, case, _minority(sides), [view for view in case.scene.ranks if view.raised])
-
-
-def sizes_clash(case: Case) -> Finding | None:
-    if not (one := case.decisive(Kind.NCCL_TRUNCATED)):
-        return None
-    causes = [
-        (Code.COLLECTIVE_MISMATCH, "the ranks passed tensors of different sizes, or called different collectives"),
-        (Code.ENV_MISMATCH, "NCCL_PROTO, NCCL_ALGO or NCCL_BUFFSIZE differs between the nodes"),
-    ]
-    return likely(Code.COLLECTIVE_MISMATCH, "a rank received more data than it expected", one, causes=causes, fix=RERUN)
-
-
 def loader_timed_out(case: Case) -> Finding | None:
     views = [view for view in case.own_faults if "DataLoader timed out" in said(view)]
     if not views or len(views) < len(case.own_faults):
@@ -108,48 +66,7 @@ def loader_timed_out(case: Case) -> Finding | None:
         case.log.first(Kind.LOADER_TIMEOUT),
         fix=f"Try num_workers=0: a lock held during fork, or slow storage, stalls workers. {RERUN}",
     )
-    return _blame(found, case, ranks, views)
-
-
-def _sides(calls: dict[int, str]) -> list[tuple[str, list[int]]]:
-    """The ranks by call, the largest side first."""
-    sides: dict[str, list[int]] = defaultdict(list)
-    for rank, call in calls.items():
-        sides[call].append(rank)
-    return sorted(sides.items(), key=lambda side: -len(side[1]))
-
-
-def _minority(sides: Sequence[tuple[str, list[int]]]) -> list[int]:
-    clear = len(sides) > 1 and len(sides[0][1]) > len(sides[1][1])
-    return [rank for _, ranks in sides[1:] for rank in ranks] if clear else []
-
-
-def stood_apart(case: Case) -> Finding | None:
-    """Gloo prints no sequence numbers, but its tracebacks show in which call each rank gave up."""
-    views = [view for view in case.scene.ranks if view.rank >= 0 and view.raised and is_bystander(view)]
-    sides = _sides({view.rank: call for view in views if (call := _call_in(_stack(view)))})
-    if len(sides) < 2 or not any(map(is_timeout, views)):
-        return None
-    found = likely(
-        Code.COLLECTIVE_MISMATCH,
-        " while ".join(f"{words.ranks(ranks)} waited in {call}" for call, ranks in reversed(sides[:3])),
-        _timeout(case),
-        causes=[_MISMATCH, _STUCK],
-        fix=f"Make every rank call the same collectives in the same order. {RERUN}",
-    )
-    return _blame(found, case, _minority(sides), views)
-
-
-def _call_in(stack: Sequence[Frame]) -> str:
-    names = [frame.function for frame in stack if _CALL_FILE.search(frame.file)]
-    if any(frame.function in ("backward", "_engine_run_backward") for frame in stack[:3]):
-        return "backward"
-    # A sender and its receiver rightly stand in different calls.
-    return "" if not names or names[0].endswith(("send", "recv")) else names[0]
-
-
-def _timeout(case: Case) -> Sighting | None:
-    return case.log.first(Kind.WORK, Kind.RANKS_ABSENT, Kind.GLOO_TIMEOUT, Kind.KEYS_MISSING, Kind.WATCHDOG_STUCK)
+    return blame(found, case, ranks, views)
 
 
 def absent_ranks(case: Case) -> Finding | None:
@@ -159,26 +76,38 @@ def absent_ranks(case: Case) -> Finding | None:
     absent = named or _silent(case)
     if not waiters or not absent:
         return None
-    who, timeout = words.ranks(absent), _timeout(case)
-    last = [one for one in case.log.all(Kind.MENTION) if one.number("rank") in absent][-1:] if len(absent) < 9 else []
+    who, timeout = words.ranks(absent), first_timeout(case)
+    last = _last_line(case, absent)
     work = _work_of_main(case, timeout) if 0 in absent else None
     waited = f"{words.ranks(ranks) if (ranks := [v.rank for v in waiters if v.rank >= 0]) else 'the others'} timed out"
     fix = "Do that work before the job or on every rank, or raise the timeout (--collective_timeout)."
     if work and work["elapsed"] and timeout and (named or len(absent) == 1) and _lasted(work, timeout):
         found = proven(Code.RANK_BUSY, f"{who} was still at work when {waited}", work, timeout, fix=fix)
-    elif last and _LEAVING.search(last[0].text):
+    elif farewell(case, absent):
         fix = f"Give every rank the same number of batches, or use DDP's join. {RERUN}"
-        causes = [(Code.RANK_LEFT_EARLY, "it ran out of data, or stopped by itself"), _STUCK]
+        causes = [(Code.RANK_LEFT_EARLY, "it ran out of data, or stopped by itself"), STUCK]
         found = likely(Code.RANK_LEFT_EARLY, f"{who} had left when {waited}", *last, timeout, causes=causes, fix=fix)
     elif sign := work or next((one for one in last if _WORKING.search(one.text)), None):
-        causes = [_BUSY, _MISMATCH, _STUCK]
+        causes = [_BUSY, MISMATCH, STUCK]
         summary = f"{who} seems to have been at work when {waited}"
         found = likely(Code.RANK_BUSY, summary, sign, timeout, causes=causes, fix=f"{fix} {RERUN}")
     else:
         why = not named and f"No timeout was reported by {who}, though the launcher may just have been quicker."
         summary = f"{waited} waiting for {who}"
-        found = likely(Code.RANK_STUCK, summary, *last, timeout, why, causes=[_STUCK, _BUSY, _MISMATCH], fix=RERUN)
-    return _blame(found, case, absent, waiters)
+        found = likely(Code.RANK_STUCK, summary, *last, timeout, why, causes=[STUCK, _BUSY, MISMATCH], fix=RERUN)
+    return blame(found, case, absent, waiters)
+
+
+def _last_line(case: Case, ranks: Sequence[int]) -> list[Sighting]:
+    """The script's last line that names one of these ranks, if there is one."""
+    wanted = set(ranks)
+    return [one for one in case.log.all(Kind.MENTION) if one.number("rank") in wanted][-1:]
+
+
+def farewell(case: Case, ranks: Sequence[int]) -> Sighting | None:
+    """The last line about these ranks, if it says that they are done with the job and not with a step of it."""
+    lines = _last_line(case, ranks)
+    return next((one for one in lines if _LEAVING.search(one.text) and not _WORKING.search(one.text)), None)
 
 
 def _named_absent(case: Case) -> list[int]:
@@ -198,9 +127,11 @@ def _silent(case: Case) -> list[int]:
     """The ranks that reported nothing, if they are few and their output is here. A launcher stops the slower ones."""
     failed = {view.rank for view in case.scene.ranks if has_failed(view)}
     heard = {view.rank for view in case.scene.ranks}
-    enqueued = {case.cast.rank(one.place) for one in case.log.all(Kind.WORK_COUNTS) if one["group"] == "0"}
+    counts = case.log.all(Kind.WORK_COUNTS)
+    awaited = {one["group"] for one in counts if one["seq"]}
+    enqueued = {case.cast.rank(one.place) for one in counts if one["group"] in awaited}
     rest = [rank for rank in range(case.scene.world) if rank not in failed and rank not in enqueued]
-    if -1 in failed or any(one["group"] != "0" for one in case.log.all(Kind.WORK_COUNTS) if one["named"]):
+    if -1 in failed or len(awaited) > 1 or any(one.place.rank not in (None, one.number("rank")) for one in counts):
         return []  # Who spoke, or who belongs to the group, is unknown.
     if case.cast.several_nodes:
         # A rank between two that are heard on one node is on that node too.
@@ -216,7 +147,7 @@ def _work_of_main(case: Case, timeout: Sighting | None) -> Sighting | None:
     seen = [one for one in seen if not timeout or one.place.file == timeout.place.file] or seen
     if not seen or seen[-1].place.rank not in (None, 0):
         return None
-    titled = seen[-1]["label"] and "100%" not in seen[-1].text and not re.search(r"(?i)epoch|train", seen[-1]["label"])
+    titled = is_chore(seen[-1]) and "100%" not in seen[-1].text
     return seen[-1] if titled or seen[-1].kind is Kind.SAVING else None
 
 
@@ -246,7 +177,7 @@ def first_transfer(case: Case) -> Finding | None:
         if (stuck.number("seq") or 0) > 1 and (stuck.number("inputs") or 0) > ONE_PACKET:
             causes[:2] = causes[1::-1]
     elif "P2P" in routes or (not routes and len({one["rank"] for one in works}) == case.scene.world > 1):
-        where, route, causes = "between the GPUs", routes.get("P2P"), [_P2P, _STUCK]
+        where, route, causes = "between the GPUs", routes.get("P2P"), [_P2P, STUCK]
     else:
         return None
     aftermath = any("mt19937" in trace.raised.message for trace in case.log.traces if trace.raised)
@@ -259,13 +190,13 @@ def first_transfer(case: Case) -> Finding | None:
         causes=causes,
         fix=TEST + " NCCL_P2P_DISABLE=1 gets round a broken pair, more slowly." * (causes[0] is _P2P),
     )
-    return structs.replace(found, locations=_places(case.scene.ranks))
+    return structs.replace(found, locations=places(case.scene.ranks))
 
 
 def undecided(case: Case) -> Finding:
     """Ranks failed in communication, and nothing in the log shows why."""
     failed = [view for view in case.scene.ranks if has_failed(view)]
-    timeout = _timeout(case)
+    timeout = first_timeout(case)
     lost = (Code.NODE_LOST, "a node, or the network between two, went away")
     if timeout and (ranks := {view.rank for view in failed if is_timeout(view)}):
         everyone = len(ranks) == case.scene.world > 1 and -1 not in ranks
@@ -274,13 +205,17 @@ def undecided(case: Case) -> Finding:
         summary = f"{who} timed out{' in the same collective' * (same and len(ranks) > 1)}; the log does not show why"
         hardware = (Code.GPU_UNAVAILABLE, "a GPU hung, or fell off the bus: `dmesg -T` shows Xid lines")
         link = lost if case.cast.several_nodes else (Code.GPU_P2P_BROKEN, "a link between two GPUs failed")
-        causes = [_STUCK, _MISMATCH, _BUSY, link]
+        causes = [STUCK, MISMATCH, _BUSY, link]
         if everyone:
-            causes = [hardware, link, _MISMATCH] if timeout.kind is Kind.WORK else [link, _MISMATCH]
+            causes = [hardware, link, MISMATCH] if timeout.kind is Kind.WORK else [link, MISMATCH]
+    elif any("NCCL error" in said(view) and not is_bystander(view) for view in failed):
+        summary = "NCCL failed, and its reason is not in the log (NCCL_DEBUG=WARN prints it)"
+        causes = [(Code.SHM_TOO_SMALL, "/dev/shm is too small, as in a container"), _BLOCKED]
+        causes = causes[::-1] if case.cast.several_nodes else [causes[0], _P2P]
     else:
         summary = "ranks failed while communicating, and these logs do not show who failed first"
         causes = [(Code.RANK_CRASHED, "a rank failed whose output is not here: pass every node's log"), lost]
         causes.append((Code.RANK_LEFT_EARLY, "a rank ran out of data and exited"))
     quote = timeout or case.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED) or "".join(map(said, failed[:1]))[:400]
     found = likely(Code.CAUSE_UNKNOWN, summary, quote, causes=causes, fix=RERUN)
-    return structs.replace(found, locations=_places(failed))
+    return structs.replace(found, locations=places(failed))

@@ -30,7 +30,7 @@ def refused_setting(case: Case) -> Finding | None:
         (Kind.BAD_SETTING, Code.CONFIG_INVALID, "a setting was refused", "Correct the value that the message names."),
     ]:
         if (found := case.raised_with(kind)) and (raised := found[1].raised):
-            first, *rest = raised.message.splitlines()
+            first, *rest = raised.message.split("\n")
             return proven(code, f"{summary}: {first[:200]}", found[0], *rest[:6], fix=fix)
     one = case.log.first(Kind.BAD_SETTING)
     if one and ": error: " in one.text and not case.own_faults:  # argparse prints no traceback.

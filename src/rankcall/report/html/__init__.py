@@ -27,7 +27,8 @@ def render(
     """The page. Every string on it is redacted and escaped, and it has no script and no link."""
 
     def shown(value: object) -> object:
-        return harmless(redact(value, environ)) if isinstance(value, str) else value
+        # A macro's output is Markup, whose strings have been through here already.
+        return harmless(redact(value, environ)) if type(value) is str else value
 
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (resources.files(__name__) / name).read_text("utf-8")),

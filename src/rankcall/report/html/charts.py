@@ -28,19 +28,23 @@ class Matrix(NamedTuple):
     troubled: list[Pair]
 
 
+def _rounded(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
 def rate(value: float) -> str:
     unit, scale = ("GB/s", 1e9) if value >= 1e9 else ("MB/s", 1e6) if value >= 1e6 else ("kB/s", 1e3)
-    return f"{value / scale:.3g} {unit}" if value else "0"
+    return f"{_rounded(value / scale)} {unit}" if value else "0"
 
 
 def time(seconds: float) -> str:
     unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
-    return f"{seconds / scale:.3g} {unit}"
+    return f"{_rounded(seconds / scale)} {unit}"
 
 
 def _size(count: int) -> str:
     power = min(3, int(math.log2(count)) // 10)
-    return f"{count / 1024**power:.3g} {['B', 'KiB', 'MiB', 'GiB'][power]}"
+    return f"{_rounded(count / 1024**power)} {['B', 'KiB', 'MiB', 'GiB'][power]}"
 
 
 def curve(sweep: Sequence[Point]) -> Curve | None:

@@ -57,7 +57,7 @@ def grid(report: Report, scene: Scene | None, plan: Plan | None, measurements: M
     hosts |= {rank: absence.host for absence in (scene.absent if scene else ()) for rank in absence.ranks}
     hosts |= {device.rank: device.node for device in (measurements.placement if measurements else ())}
     hosts |= {rank: member.host for member in (plan.members if plan else ()) for rank in member.ranks[:MOST_CELLS]}
-    unseen = "done" if report.outcome == "ok" and (plan or measurements) else "silent"
+    unseen = "done" if report.outcome == "ok" and (plan or measurements) else "alive" if measurements else "silent"
     by_host: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for rank in sorted(hosts)[:MOST_CELLS]:
         state = "fault" if rank in guilty else _state(views[rank]) if rank in views else unseen

@@ -1,0 +1,159 @@
+"""Hands the ranks of a log to the rules of a live job, and holds their answer to what a log can show."""
+
+import re
+
+from msgspec import structs
+
+from rankcall.diagnose import collectives, hangs
+from rankcall.diagnose.bystanders import has_failed, is_bystander, said
+from rankcall.diagnose.logs import stalls
+from rankcall.diagnose.logs.case import RERUN, TEST, Case, likely
+from rankcall.diagnose.verdict import weigh
+from rankcall.diagnose.waits import Waits
+from rankcall.model import words
+from rankcall.model.calls import GroupView
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding
+from rankcall.model.logs import Kind
+from rankcall.model.ranks import RankView, Scene
+
+# CUDACachingAllocator.cpp, from torch 2.1 on and before.
+_FIGURES = (
+    r"total capaci?ty of SIZE|SIZE total capacity",
+    r"SIZE is free|SIZE free;",
+    r"this process has SIZE|SIZE is allocated by PyTorch|SIZE reserved in total",
+)
+_UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_STALLS = (Code.RANK_STUCK, Code.RANK_BUSY)
+
+
+def failure(case: Case) -> Finding | None:
+    """The cause behind failed ranks, or None if the live rules find none that a log bears out."""
+    if not any(map(has_failed, case.scene.ranks)):
+        return None
+    found = weigh(_at_failure(case), case.order)
+    if found.code is Code.CAUSE_UNKNOWN or (found.code in _STALLS and not case.recorded):
+        return None  # Live, a rank that has not failed is known to be waited for. In a log it may just be unheard.
+    if found.code is Code.RANK_CRASHED and not case.own_faults and _only_communication(case):
+        return None
+    return _tempered(structs.replace(found, summary=found.summary.replace(", which rankcall did not send", "")), case)
+
+
+def _at_failure(case: Case) -> Scene:
+    """A live look comes before the launcher stops anyone. Beside a rank's own fault, a vague error is an echo."""
+    own = set(map(id, case.own_faults))
+
+    def seen(view: RankView) -> RankView:
+        if own and id(view) not in own and has_failed(view) and not is_bystander(view):
+            return RankView(rank=view.rank, host=view.host, groups=view.groups)
+        groups = view.groups if case.recorded else list(map(_as_bytes, view.groups))
+        return structs.replace(view, groups=groups, ending=None if view.ending and view.ending.ours else view.ending)
+
+    return structs.replace(case.scene, ranks=list(map(seen, case.scene.ranks)))
+
+
+def _as_bytes(group: GroupView) -> GroupView:
+    """The watchdog counts elements and names no type. With any one type for all, the rules compare the counts."""
+    return structs.replace(group, calls=[structs.replace(call, dtype="Byte") for call in group.calls])
+
+
+def _only_communication(case: Case) -> bool:
+    """Whether the ranks that are no bystanders said only that NCCL, Gloo or the store had failed."""
+    return any(view.raised for view in case.scene.ranks if not is_bystander(view))
+
+
+def _tempered(found: Finding, case: Case) -> Finding:
+    if found.code is Code.COLLECTIVE_MISMATCH and not case.recorded and (work := case.log.first(Kind.WORK)):
+        summary, *evidence = (text.replace("] uint8", "] elements") for text in (found.summary, *found.evidence))
+        doubt = "The watchdog's lines show neither the group's members nor the tensors' types."
+        found = structs.replace(found, summary=summary, evidence=[*evidence, str(work), doubt])
+        return _likely(found, RERUN)
+    if found.code is Code.RANK_LEFT_EARLY and (farewell := stalls.farewell(case, found.ranks)):
+        return structs.replace(found, certainty=Certainty.PROVEN).noting(str(farewell))
+    if (
+        found.code is Code.GPU_OUT_OF_MEMORY
+        and case.own_faults
+        and (share := _share_of_others(said(case.own_faults[0]))) > 0.5
+    ):
+        causes = [
+            (Code.STALE_STATE, "ranks of an earlier run, or another job, still hold the memory"),
+            (Code.GPU_DUPLICATE, "this job's ranks all put their model on one GPU"),
+        ]
+        summary = f"{found.summary}, of which other processes hold {share:.0%}"
+        fix = "`nvidia-smi` on that node lists the holders. End those that are left over."
+        held = likely(Code.STALE_STATE, summary, *found.evidence, causes=causes, nodes=found.nodes, fix=fix)
+        return structs.replace(held, locations=found.locations)
+    if found.code is Code.RANK_KILLED and "SIGKILL" in found.summary:
+        return found.noting("The usual sender is the kernel, when the host or the container is out of memory.")
+    speechless = not any(view.raised or view.last_words for view in case.own_faults)
+    if found.code is Code.RANK_CRASHED and speechless and ("status" in found.summary or "SIGABRT" in found.summary):
+        return _likely(found.noting("Its own error is not in this log, and may have followed from another's."), RERUN)
+    return found
+
+
+def _share_of_others(message: str) -> float:
+    """The part of the GPU that is neither free nor this process's, from the figures of torch's allocator."""
+    sizes = []
+    for wording in _FIGURES:
+        if not (found := re.search(wording.replace("SIZE", r"(\d{1,9}(?:\.\d+)? \w+)"), message)):
+            return 0
+        number, unit = found[found.lastindex or 1].split()
+        sizes.append(float(number) * _UNITS.get(unit, 1))
+    total, free, own = sizes
+    return (total - free - own) / total if total else 0
+
+
+def _likely(found: Finding, command: str) -> Finding:
+    return structs.replace(found, certainty=Certainty.LIKELY, fix=f"{found.fix} {command}")
+
+
+def standstill(case: Case) -> Finding | None:
+    """The cause in recorder dumps with no log beside them. They are one look, so only a mismatch is proof."""
+    waits = Waits(_with_gloo_failures(case.scene))
+    if mismatch := next(collectives.mismatches(waits), None):
+        return collectives.finding(mismatch)
+    if not waits.of:
+        return None
+    found = hangs.as_cause(hangs.suspect(waits, list(waits.of))[0].finding)
+    if found.ranks or found.code not in _STALLS:
+        found = found.noting("A dump does not show whether a rank was idle, working or gone, or only a moment behind.")
+        return structs.replace(found, certainty=Certainty.LIKELY, fix=RERUN)
+    if laggards := _laggards(waits):
+        summary = f"{words.ranks(laggards)} never finished collectives that the rest of the group finished"
+        why = "That is what a GPU error leaves behind: the CPU has issued calls that no longer complete."
+        fix = "Read the output of those ranks, and look for Xid lines in `dmesg -T` on their hosts."
+        return structs.replace(found, summary=summary, ranks=laggards, evidence=[why], fix=fix)
+    members = {member for team in waits.teams.values() for member in team.members}
+    if 0 < len(undumped := sorted(members - waits.views.keys())) <= len(members) / 2:
+        found = found.noting("A rank that has died, or is stuck holding the GIL, writes no dump.")
+        return structs.replace(found, ranks=undumped, fix=RERUN)
+    return structs.replace(found, code=Code.CAUSE_UNKNOWN, fix=TEST)
+
+
+def _laggards(waits: Waits) -> list[int]:
+    """Ranks whose oldest unfinished collective is well before another member's. A root may be ahead by one."""
+    found: set[int] = set()
+    for team in waits.teams.values():
+        pending = {
+            rank: [one.number for one in side.calls if one.number and not one.done] for rank, side in team.sides.items()
+        }
+        oldest = {rank: min(numbers) for rank, numbers in pending.items() if numbers}
+        ahead = max(oldest.values(), default=0)
+        found.update(rank for rank, number in oldest.items() if number < ahead - 1)
+    return sorted(found)
+
+
+def _with_gloo_failures(scene: Scene) -> Scene:
+    """Gloo records a collective that timed out as done. One that some member never issued was not."""
+    lowest: dict[object, int] = {}
+    for group in (group for view in scene.ranks for group in view.groups if group.backend == "gloo"):
+        lowest[group.key] = min(group.issued or 0, lowest.get(group.key, group.issued or 0))
+    views = []
+    for view in scene.ranks:
+        groups = list(view.groups)
+        for index, group in enumerate(groups):
+            if (last := lowest.get(group.key)) is not None:
+                calls = [structs.replace(call, done=call.done and call.number <= last) for call in group.calls]
+                groups[index] = structs.replace(group, calls=calls)
+        views.append(structs.replace(view, groups=groups))
+    return structs.replace(scene, ranks=views)
