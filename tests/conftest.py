@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from lab.cluster import cluster
+from launching import Bench
 
 # Tests run the `rankcall`, `torchrun` and `python` of the environment that runs pytest.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -50,3 +50,10 @@ def hosts(tmp_path):
     """`hosts(n)` builds a lab.cluster.Cluster of n hosts, which lasts until the test ends."""
     with contextlib.ExitStack() as undo:
         yield lambda size: undo.enter_context(cluster(tmp_path, size))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Starts real launchers on this host, and ends those that the test leaves running."""
+    with contextlib.closing(Bench(tmp_path)) as opened:
+        yield opened

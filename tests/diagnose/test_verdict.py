@@ -1,0 +1,76 @@
+import pytest
+
+from rankcall.diagnose.verdict import weigh
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty
+from rankcall.model.ranks import Ending, Frame, Raised, RankView, Scene
+from rankcall.report.terminal import render
+
+SCRIPT = Frame("/home/me/train.py", 88, "main", "loss.backward()")
+TORCH = Frame("/venv/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py", 3000, "all_reduce")
+RESET = Raised("RuntimeError", "[gloo/transport/tcp/pair.cc:537] Connection closed by peer", [TORCH, SCRIPT])
+
+
+def failed(rank, raised=None, ending=None):
+    return RankView(rank=rank, host=f"gpu-{rank // 8}", raised=raised, ending=ending or Ending(1))
+
+
+def cause_of(*views, order=()):
+    return weigh(Scene(world=len(views), ranks=views), order)
+
+
+def test_bystanders_are_counted_and_never_blamed():
+    cause = cause_of(
+        failed(0, RESET), failed(1, RESET), failed(2, Raised("KeyError", "'x'", [SCRIPT])), order=[0, 1, 2]
+    )
+    assert (cause.code, cause.ranks, cause.nodes) == (Code.RANK_CRASHED, [2], ["gpu-0"])
+    assert "2 ranks then failed as a result (ranks 0-1)." in cause.evidence
+
+
+def test_lost_download_is_the_ranks_own_failure():
+    download = Raised("ConnectionResetError", "[Errno 104] Connection reset by peer", [SCRIPT])
+    assert cause_of(failed(0, RESET), failed(1, download)).ranks == [1]
+
+
+@pytest.mark.spares("rank-killed")
+def test_our_own_signal_is_a_consequence():
+    cause = cause_of(failed(0, ending=Ending(signal="SIGTERM", ours=True)), failed(1, ending=Ending(2)))
+    assert (cause.code, cause.ranks) == (Code.RANK_CRASHED, [1])
+
+
+def test_of_two_unlike_failures_the_first_heard_is_the_cause():
+    cause = cause_of(
+        failed(0, Raised("OSError", "", [SCRIPT])), failed(1, ending=Ending(signal="SIGSEGV")), order=[1, 0]
+    )
+    assert cause.ranks == [1]
+    assert "Failed later, in another way: rank 0." in cause.evidence
+
+
+@pytest.mark.fires("cause-unknown")
+def test_bystanders_alone_accuse_nobody():
+    cause = cause_of(failed(0, RESET), failed(1, RESET))
+    assert (cause.code, cause.certainty, cause.ranks) == (Code.CAUSE_UNKNOWN, Certainty.LIKELY, ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "code"),
+    [
+        pytest.param(
+            "_pickle.UnpicklingError",
+            "_tensor_to_object",
+            Code.DATA_CORRUPTED,
+            marks=pytest.mark.fires("data-corrupted"),
+        ),
+        pytest.param("_pickle.UnpicklingError", "load", Code.RANK_CRASHED, marks=pytest.mark.spares("data-corrupted")),
+        ("ModuleNotFoundError", "_tensor_to_object", Code.RANK_CRASHED),
+    ],
+)
+def test_only_garbage_out_of_a_collective_suggests_corruption(kind, function, code):
+    assert cause_of(failed(0, Raised(kind, "", [Frame(TORCH.file, 1, function), SCRIPT]))).code is code
+
+
+def test_finding_on_sixteen_thousand_ranks_fits_a_screen():
+    crash = Raised("KeyError", "'x'", [SCRIPT])
+    text = render(cause_of(*(failed(rank, crash if rank % 2 else RESET) for rank in range(16_384))))
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) <= 200
