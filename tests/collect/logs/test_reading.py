@@ -103,6 +103,34 @@ def test_rich_traceback_is_read(tmp_path):
     assert explain_text(tmp_path, log + torchrun_fails(1, 1)).findings[0].locations[0].line == 88
 
 
+def test_fatal_signal_gets_the_line_of_the_thread_that_crashed(tmp_path):
+    def thread(heading, line):
+        return f'{heading} 0x00007f (most recent call first):\n  File "/home/user/train.py", line {line} in step\n\n'
+
+    threads = thread("Thread", 10) + thread("Current thread", 20) + thread("Thread", 30)
+    cause = explain_text(tmp_path, f"Fatal Python error: Segmentation fault\n\n{threads}{torchrun_fails(1, -11)}")
+    assert [(place.rank, place.line) for place in cause.findings[0].locations] == [(1, 20)]
+
+
+def test_recorded_traceback_in_the_summary_belongs_to_its_rank(tmp_path):
+    recorded = traceback("KeyError: 'labels'").replace("\n", "\n  ")
+    summary = re.sub(r"To enable traceback.*", lambda _: recorded, torchrun_fails(1, 1, first=4))
+    cause = explain_text(tmp_path, summary).findings[0]
+    assert (list(cause.ranks), cause.locations[0].line, "KeyError" in cause.summary) == ([5], 88, True)
+
+
+def test_chained_and_loader_exceptions_give_the_innermost_line(tmp_path):
+    caught = (
+        traceback("OSError: first", line=5)
+        + "\nDuring handling of the above exception, another exception occurred:\n\n"
+    )
+    outer = traceback("KeyError: Caught KeyError in DataLoader worker process 0.", line=6)
+    log = labelled("[rank1]: ", f"{caught}{outer}Original {traceback('KeyError: 7', line=7)}")
+    cause = explain_text(tmp_path, log).findings[0]
+    assert (cause.summary, cause.locations[0].line) == ("rank 1 raised KeyError: 7", 7)
+    assert "Caused by OSError: first" in cause.evidence
+
+
 def test_torchruns_log_folder_gives_each_file_its_rank(tmp_path):
     for rank, text in enumerate([STEPS, traceback("KeyError: 'labels'")]):
         (folder := tmp_path / "none_abc" / "attempt_0" / str(rank)).mkdir(parents=True)

@@ -24,6 +24,7 @@ MOST_OF_A_KIND = 20_000
 REPEATS = 4  # Of one message from one rank, the first and the last three are kept.
 QUOTED = 400  # Characters of a line that are kept as evidence.
 
+_SHARES = {"WorkNCCL(": 8, "]: Traceback": 8}  # No healthy job prints these, and each of thousands of ranks may.
 _BY_ANCHOR: dict[str, list[Pattern]] = defaultdict(list)
 for _pattern in PATTERNS:
     for _anchor in _pattern.anchors:
@@ -80,7 +81,7 @@ class Reader:
             number += data.count(b"\n", counted, start)
             counted = start
             yield number, data[start:end].decode(errors="replace")
-        if floods := [anchor for anchor in self._watched if self._spent[anchor] > FLOOD]:
+        if floods := [anchor for anchor in self._watched if self._spent[anchor] > FLOOD * _SHARES.get(anchor, 1)]:
             self._watch([anchor for anchor in self._watched if anchor not in floods])
             for anchor in floods:
                 self._cuts[f"'{anchor.strip()}' floods the log: later ones were read only at each file's end."] = None

@@ -47,6 +47,7 @@ class _Open:
     writers: int = 1  # Ranks without a prefix that are printing tracebacks at this moment.
     tangled: bool = False
     harmless: bool = False
+    crashing: bool = False  # The frames are those of the thread that got the fatal signal.
     strangers: int = 0
 
 
@@ -122,9 +123,10 @@ class Stacks:
         stack, bare = self._open[speaker], text.lstrip()
         if stack.kind != "traceback":
             stack.strangers += 1
-            if bare.startswith("Current thread"):
-                stack.frames.clear()
-            if found["file3"] or (found["function"] and ", in " not in found[0]):
+            if bare.startswith(("Current thread", "Thread 0x")) and not stack.crashing:
+                stack.frames.clear()  # faulthandler lists every thread, and marks the one that crashed.
+                stack.crashing = bare.startswith("Current")
+            elif stack.frames or stack.strangers > 3:
                 self._abandon(speaker)
             return False
         if bare.startswith(("│", "╰")) or (len(text) - len(bare) > stack.indent + 1 and not stack.strangers):

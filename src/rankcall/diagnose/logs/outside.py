@@ -163,7 +163,7 @@ def peer_vanished(case: Case) -> Finding | None:
 
 def _silent_nodes(case: Case) -> list[str]:
     """Nodes whose lines are here and show no end, while others failed in communication."""
-    if not any(map(has_failed, case.scene.ranks)) or not case.trained:
+    if not any(map(has_failed, case.scene.ranks)) or not case.trained or case.log.cuts:
         return []
     ended = {one.place.voice for one in case.log.all(*FAILURES, Kind.FINISHED, Kind.WORKER_SUCCEEDED, Kind.STOPPING)}
     ended |= {trace.place.voice for trace in case.log.traces}

@@ -73,7 +73,7 @@ def absent_ranks(case: Case) -> Finding | None:
     """Some ranks timed out, and a few never did."""
     waiters = [view for view in case.scene.ranks if has_failed(view) and is_timeout(view)]
     named = _named_absent(case)
-    absent = named or _silent(case)
+    absent = named or ([] if case.log.cuts else _silent(case))
     if not waiters or not absent:
         return None
     who, timeout = words.ranks(absent), first_timeout(case)
