@@ -37,14 +37,6 @@ _TYPES = {"fsdp": "FSDP", "deepspeed": "DEEPSPEED"}
 
 
 def main(argv: Sequence[str]) -> int:
-    try:
-        return _run(argv)
-    except Refusal as refusal:
-        sys.stderr.write(render(refusal.finding))
-        return refusal.status
-
-
-def _run(argv: Sequence[str]) -> int:
     mode = argv[0] if argv and argv[0] in ("default", "update") else ""
     given = Given(dialects.rows(_GROUPS))
     prog = "rankcall config [default | update]"

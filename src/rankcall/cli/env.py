@@ -21,9 +21,8 @@ from rankcall.config.flags import dialects
 from rankcall.config.forwarded import NEEDED
 from rankcall.config.given import Given
 from rankcall.config.interpreter import choose_python
-from rankcall.model.finding import Refusal
 from rankcall.model.secrets import redact, redact_variable
-from rankcall.report.terminal import harmless, render
+from rankcall.report.terminal import harmless
 
 _FLAGS = tuple(dialects.by_name(dialects.GROUPS["launch"])[name] for name in ("config_file", "python"))
 _VARIABLES = (*NEEDED, "CUDA_*", "*_VISIBLE_DEVICES", "LD_*", "MASTER_*", "PET_*", "SLURM_JOB_N*", "SLURM_STEP_*")
@@ -32,14 +31,10 @@ GIB = 2**30
 
 def main(argv: Sequence[str]) -> int:
     given = Given(_FLAGS)
-    try:
-        if rest := read_flags(argv, {"flags": _FLAGS}, given, "rankcall env", abbreviations=False, operands=""):
-            raise invalid(f"rankcall env does not take {quoted(rest[0])}", "Name a config with --config_file.")
-        given.add_variables("RANKCALL_", _FLAGS[1:], os.environ)
-        python, config = choose_python("launch", given, os.environ), find_config(given, os.environ)
-    except Refusal as refusal:
-        sys.stderr.write(render(refusal.finding))
-        return refusal.status
+    if rest := read_flags(argv, {"flags": _FLAGS}, given, "rankcall env", abbreviations=False, operands=""):
+        raise invalid(f"rankcall env does not take {quoted(rest[0])}", "Name a config with --config_file.")
+    given.add_variables("RANKCALL_", _FLAGS[1:], os.environ)
+    python, config = choose_python("launch", given, os.environ), find_config(given, os.environ)
     sections = {
         f"rankcall {rankcall.__version__}": _host(),
         f"The ranks' Python: {python}": _python(python.value),

@@ -1,6 +1,6 @@
 """What an ssh start tells each agent, which then reads the user's own command line again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -18,6 +18,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     main_address: Setting[str]
     main_port: Setting[int]
     config: tuple[str, str] | None = None
+    said: Sequence[str] = ()  # The warnings that the starting command has shown already, by summary.
 
     def as_variable(self) -> dict[str, str]:
         return {VARIABLE: msgspec.json.encode(self).decode()}

@@ -1,5 +1,7 @@
 """`--nnodes MIN:MAX`: membership that changes is torchelastic's job, so the real torchrun runs under `watch`."""
 
+from msgspec import structs
+
 from rankcall.config.complaints import conflict
 from rankcall.config.counts import Count
 from rankcall.config.exports import build_exports
@@ -25,7 +27,7 @@ def elastic_request(job: Job, program: Program | None, python: Setting[str]) -> 
     if job.follows_accelerate and not given["ranks"] and not job.strategy.cpu:
         command.append(f"--nproc_per_node={max(job.count_devices(), 1)}")
     ranks = given.setting("ranks") if isinstance(given["ranks"], int) else Setting(1)
-    strategy = job.strategy if job.strategy.kind != "single" else type(job.strategy)(cpu=job.strategy.cpu)
+    strategy = structs.replace(job.strategy, kind="ddp") if job.strategy.kind == "single" else job.strategy
     return Request(
         dialect=job.dialect,
         shape=Shape(ranks=ranks),

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from rankcall.config.complaints import ignored, invalid, tolerated
 from rankcall.config.files import read_text
 from rankcall.config.given import Given
+from rankcall.config.job import Job
 from rankcall.model.words import listing
 
 # DeepSpeed's own prefixes, then those of the libraries that a training job is configured through.
@@ -32,12 +33,16 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def forwarded_variables(given: Given, environ: Mapping[str, str], *, deepspeed: bool) -> dict[str, str]:
+def forwarded_variables(job: Job, *, deepspeed: bool) -> dict[str, str]:
+    """`deepspeed`: whether the hosts come from a hostfile, so that .deepspeed_env applies."""
+    given, environ = job.given, job.environ
     named = given["forward_env"] or ()
+    # Accelerate forwards everything, so its users' jobs may depend on these.
+    needed = (*NEEDED, "PATH", "LD_LIBRARY_PATH", "CUDA_HOME") if deepspeed and job.follows_accelerate else NEEDED
     variables = {
         name: value
         for name, value in environ.items()
-        if name in named or (_matches(name, (*NEEDED, *named)) and not _matches(name, PER_HOST))
+        if name in named or (_matches(name, (*needed, *named)) and not _matches(name, PER_HOST))
     }
     if unset := [name for name in named if not any(fnmatchcase(present, name) for present in environ)]:
         given.warn(ignored(f"--forward_env names {listing(unset)}, which is not set here", "Export it first."))

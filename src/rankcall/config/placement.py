@@ -1,6 +1,7 @@
 """Decides which machines take part: those of a hostfile, of `--hosts` or of a scheduler, or just as declared."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -42,8 +43,17 @@ def place(job: Job, assignment: Assignment | None) -> Placement:
         return _over_ssh(job, _named_hosts(given, hosts), hosts.origin, deepspeed=False)
     if deepspeed or (job.dialect == "launch" and any(map(given.commanded, ("hostfile", "include", "exclude")))):
         return _from_hostfile(job, deepspeed)
-    share, srun = follow(find_allocation(job.environ), given, own_command=job.dialect == "launch")
-    return Placement(share=share, start=srun)
+    return _by_scheduler(job)
+
+
+def _by_scheduler(job: Job) -> Placement:
+    given, allocation = job.given, find_allocation(job.environ)
+    # Under mpirun, Accelerate's one CPU process in each task joins the others through MPI's variables.
+    one_each = allocation and allocation.scheduler == "mpirun" and allocation.spans(given["world"])
+    share, srun = follow(allocation, given, own_command=job.dialect == "launch" or bool(job.strategy.cpu and one_each))
+    # A task that is bound to one GPU, as by --gpus-per-task=1, must have local rank 0 to find it.
+    bound = not job.strategy.cpu and re.fullmatch(r"[^,]+", job.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    return Placement(share=None if bound else share, start=srun)
 
 
 def _accelerate_calls_deepspeed(job: Job) -> bool:
@@ -169,7 +179,7 @@ def _over_ssh(job: Job, hosts: Sequence[Host], origin: Origin, *, deepspeed: boo
         main_address=address,
         ssh_port=given["ssh_port"],
         setup_script=given["venv_script"],
-        variables=forwarded_variables(given, job.environ, deepspeed=deepspeed or not given["hosts"]),
+        variables=forwarded_variables(job, deepspeed=not given["hosts"]),
         config=(job.config.path, job.config.text) if job.config else None,
     )
     _seat(given, hosts[0], Setting(len(hosts), origin), Setting(0))

@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from msgspec import structs
+
 from rankcall.config import values
 from rankcall.config.accelerate_file import add_config, find_config
 from rankcall.config.assignment import Assignment, find_assignment
@@ -113,10 +115,14 @@ def _assemble(
 ) -> Request:
     given = job.given
     placement = place(job, assignment)
+    if placement.start and not given["dry_run"]:
+        job = _without_counting(job)
     apply_rendezvous_options(given)
     count = count_ranks(job)
     shape = build_shape(job, count)
-    exports = build_exports(job, count, placement) | keep_cpu_ranks_in_step(job, count, program)
+    exports = build_exports(job, count, placement)
+    if not placement.start:
+        exports |= keep_cpu_ranks_in_step(job, count, program)
     if job.follows_accelerate:
         exports |= older_names(exports, job.environ)
         warn_of_traps(job, count)
@@ -138,8 +144,16 @@ def _assemble(
         share=placement.share,
         start=placement.start,
         settings=_settings(given, shape, python),
-        warnings=given.all_warnings(),
+        warnings=[
+            warning for warning in given.all_warnings() if not assignment or warning.summary not in assignment.said
+        ],
     )
+
+
+def _without_counting(job: Job) -> Job:
+    """The host that only starts the others may have no GPU at all. Each agent counts its own."""
+    strategy = structs.replace(job.strategy, kind="ddp") if job.strategy.kind == "unstated" else job.strategy
+    return structs.replace(job, strategy=strategy, count_devices=lambda: 1)
 
 
 def _passes_local_rank(job: Job) -> bool:

@@ -1,9 +1,67 @@
-"""mpirun."""
+"""mpirun: Open MPI, MVAPICH, and the Hydra of MPICH and Intel MPI. None of them names rank 0's host in a variable."""
 
+import os
+import sys
 from collections.abc import Mapping
 
+from rankcall.config import values
+from rankcall.config.given import derived, from_variable
+from rankcall.config.schedulers import slurm
 from rankcall.config.schedulers.allocation import Allocation
+from rankcall.model.request import Share
+from rankcall.model.setting import Setting
+
+PMIX_PATIENCE = 10
+# Rank, size, local rank and local size.
+_NAMES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
 
 
 def read(environ: Mapping[str, str]) -> Allocation | None:
+    for names in _NAMES:
+        parsers = (values.node_rank, values.node_count) * 2
+        rank, size, index, here = (from_variable(environ, *pair) for pair in zip(parsers, names, strict=True))
+        if rank and size and index and here:
+            return _allocation(environ, rank, size, Share(index.value, here.value))
     return None
+
+
+def _allocation(environ: Mapping[str, str], rank: Setting[int], size: Setting[int], share: Share) -> Allocation:
+    def main_address() -> Setting[str] | None:
+        if stated := from_variable(environ, values.address, "MASTER_ADDR"):
+            return stated
+        if share.count == size.value:
+            return derived("127.0.0.1", "all of mpirun's processes are on this host")
+        return _ask_pmix(environ) or slurm.first_of_job(environ)
+
+    return Allocation(
+        scheduler="mpirun",
+        launchers=size,
+        node_rank=rank,
+        main_address=main_address,
+        main_port=from_variable(environ, values.port, "MASTER_PORT"),
+        job_id=from_variable(environ, values.text, "PMIX_NAMESPACE"),
+        hosts=derived(size.value // share.count, "mpirun's hosts") if share.count > 1 else None,
+        host_rank=derived(rank.value // share.count, "mpirun's order of hosts"),
+        share=share if share.count > 1 else None,
+    )
+
+
+def _ask_pmix(environ: Mapping[str, str]) -> Setting[str] | None:
+    """In a child, since the library may be of another version than mpirun's, and crash."""
+    import subprocess
+
+    if "PMIX_NAMESPACE" not in environ:
+        return None
+    command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "pmix.py")]
+    try:
+        answer = subprocess.run(
+            command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PMIX_PATIENCE
+        )
+        host = values.address(answer.stdout)
+    except (OSError, subprocess.TimeoutExpired, values.BadValue):
+        return None
+    return derived(host, "the host of mpirun's rank 0") if host else None

@@ -27,7 +27,7 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
         scheduler="Slurm",
         launchers=_count(environ, "SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"),
         node_rank=None,
-        main_address=lambda: _main_address(environ, "SLURM_JOB_NODELIST"),
+        main_address=lambda: first_of_job(environ),
         job_id=Setting(job, Origin("scheduler", "SLURM_JOB_ID")),
         srun=lambda nodes: _srun(environ, nodes),
     )
@@ -66,6 +66,10 @@ def _srun(environ: Mapping[str, str], nodes: int) -> UnderSrun:
 def _count(environ: Mapping[str, str], node_list: str, *counts: str) -> Setting[int] | None:
     stated = from_variable(environ, values.node_count, *counts)
     return stated or from_variable(environ, lambda text: len(expand(text)), node_list)
+
+
+def first_of_job(environ: Mapping[str, str]) -> Setting[str] | None:
+    return _main_address(environ, "SLURM_JOB_NODELIST")
 
 
 def _main_address(environ: Mapping[str, str], node_list: str) -> Setting[str] | None:

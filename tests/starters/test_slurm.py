@@ -1,0 +1,72 @@
+"""A real two-node Slurm, shared by the tests of this file."""
+
+import json
+from pathlib import Path
+
+import pytest
+from lab.cluster import cluster
+from starters.servers import Site, needs
+
+pytestmark = [pytest.mark.netns, needs("slurmctld", "slurmd", "munged", "srun")]
+
+BATCH_SCRIPT = Path(__file__).parents[2] / "examples/clusters/train.sbatch"
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    with cluster(folder, 2) as hosts:
+        site = Site(hosts, folder)
+        site.start_slurm()
+        yield site
+
+
+@pytest.fixture
+def lab(slurm):
+    for earlier in slurm.work.glob("rank-*.json"):
+        earlier.unlink()
+    return slurm
+
+
+def test_the_shipped_batch_script_trains_on_both_nodes(lab):
+    command = ["sbatch", "--wait", "--ntasks-per-node=2", "--output=batch.log", str(BATCH_SCRIPT), "--cpu", "train.py"]
+    status = lab.type(command).wait(240)
+    assert status == 0, (lab.work / "batch.log").read_text()
+    lab.assert_trained(["node0", "node1"])
+    (report,) = lab.work.glob("runs/*/report.json")
+    assert json.loads(report.read_text())["outcome"] == "ok"
+
+
+def test_one_task_for_each_node_needs_no_node_flags(lab):
+    lab.run("srun -N2 rankcall launch --cpu --num_processes 4 tell.py")
+    assert lab.places("LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR") == [
+        (host, local_rank, "4", "node0") for host in ("node0", "node1") for local_rank in "01"
+    ]
+
+
+def test_one_task_for_each_device_gives_each_task_one_rank(lab):
+    lab.run("srun -N2 --ntasks-per-node=2 rankcall launch --cpu tell.py")
+    assert lab.places("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE") == [
+        (host, local_rank, "2", "4") for host in ("node0", "node1") for local_rank in "01"
+    ]
+
+
+def test_torchrun_gets_its_node_rank_and_address_from_slurm(lab):
+    lab.run("srun -N2 rankcall torchrun --nnodes 2 tell.py")
+    assert lab.places("RANK", "MASTER_ADDR") == [("node0", "0", "node0"), ("node1", "1", "node0")]
+
+
+def test_separate_jobs_on_each_node_stay_separate(lab):
+    (lab.work / "size.py").write_text("import os; print('world', os.environ['WORLD_SIZE'], os.uname().nodename)")
+    output = lab.run("srun -N2 rankcall torchrun size.py")
+    assert "world 1 node0" in output and "world 1 node1" in output
+
+
+def test_a_one_node_step_in_a_larger_allocation_stays_on_one_node(lab):
+    lab.run("salloc -N2 srun -N1 -n1 -w node1 rankcall launch --cpu --num_processes 2 tell.py")
+    assert lab.places("WORLD_SIZE") == [("node1", "2")] * 2
+
+
+def test_more_nodes_than_the_allocation_has_is_explained(lab):
+    output = lab.run("srun -N2 rankcall launch --cpu --num_machines 3 tell.py", status=2)
+    assert "--num_machines asks for 3 nodes, but Slurm gave this command 2 nodes" in output
