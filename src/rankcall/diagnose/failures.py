@@ -28,6 +28,7 @@ _SENDERS = {
     "SIGXFSZ": "It wrote a file beyond the size limit. Raise `ulimit -f`.",
 }
 _DECODES_COLLECTIVE = {"_tensor_to_object", "synchronize_rng_state", "synchronize_rng_states"}
+_DECODES_COLLECTIVE |= {"all_gather_object", "broadcast_object_list"}  # A pasted traceback may end at these.
 _GARBAGE = re.compile(r"UnpicklingError|EOFError|UnicodeDecodeError|unsupported pickle protocol|Invalid mt19937 state")
 
 
