@@ -82,7 +82,7 @@ class Kind(Enum):
     GPU_FAULT = auto()
     EXTENSION_WANTED = auto()
     EXTENSION_MOVED = auto()
-    SAVING = auto()
+    CHORE = auto()
 
 
 class Place(Struct, frozen=True):
@@ -141,6 +141,7 @@ class Transcript(Struct, frozen=True):
     traces: Sequence[Trace] = ()
     speakers: Sequence[Place] = ()  # The first line of each voice and rank.
     ends: Mapping[str, int] = field(default_factory=dict)  # Each file's last line that is not blank.
+    thinned: bool = False  # Messages were skipped, so a rank's silence means nothing.
     cuts: Sequence[str] = ()  # What was left unread, and why.
 
     def all(self, *kinds: Kind) -> list[Sighting]:

@@ -98,6 +98,12 @@ STARTS = [
     fault("old barrier", "node-missing", [], traceback(
         "RuntimeError: Timed out initializing process group in store based barrier on rank: 0, for key: "
         "store_based_barrier_key:1 (world_size=8, worker_count=6, timeout=0:30:00)") + torchrun_fails(0, 1, old=True)),
+    fault("eight ranks over three nodes", "config-mismatch", [],
+          m.torchrun_settings(0, 3).replace(": 4", ": 2") + ONE_OF_TWO.replace("1/2", "6/8"),
+          *(m.torchrun_settings(node, 3).replace(": 4", ": 2") for node in (1, 2))),
+    fault("one node's key is unknown, and the other times out", "ssh-failed", [],
+          "gpu-b: Host key verification failed.\npdsh@gpu-a: gpu-b: ssh exited with exit code 255\n"
+          + labelled("gpu-a: ", traceback(ONE_OF_TWO.splitlines()[-1]) + m.deepspeed_fails(1))),
     fault("c10d rendezvous", "node-missing", [],
           m.launcher_error("torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError")),
     fault("old address in use", "port-in-use", [], traceback("RuntimeError: Address already in use")),
@@ -202,6 +208,13 @@ RUNNING = [
           + torchrun_fails(1, 1, ranks=2, old=True)),
     fault("Gloo barrier while tokenizing", "rank-busy", [0], TOKENIZING
           + "".join(traceback(m.GLOO_TIMEOUT, rank, (C10D, "barrier")) for rank in (1, 2, 3)) + torchrun_fails(1, 1)),
+    fault("a long upload", "rank-busy", [0], STEPS + "uploading the checkpoint\n" + time_out([1, 2, 3]) + torchrun_fails(1, -6)),
+    fault("an absurd length is no lack of memory", "data-corrupted", [], crash(
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.", 2, (C10D, "all_gather_object"))),
+    fault("garbage while out of step", "collective-mismatch", [0],
+          STEPS + traceback("_pickle.UnpicklingError: invalid load key", 3, *TO_OBJECT) + watchdog(0, 70, "BROADCAST")
+          + time_out([1, 2], 70, op="ALLGATHER")),
+    fault("a node's file just stops", "node-lost", [], "rank 0 ready\n" + crash(m.PEER_CLOSED, 0), "rank 4 ready\n" + STEPS),
     fault("one rank never times out", "rank-stuck", [2], STEPS + time_out([0, 1, 3]) + torchrun_fails(0, -6)),
     fault("a rank's counters lag", "rank-stuck", [3],
           STEPS + watchdog(0, 5000) + m.dump_signal(1, 5000) + m.dump_signal(3, 4999) + torchrun_fails(0, -6)),
@@ -268,6 +281,8 @@ HEALTHY = {
     "the exit barrier": STEPS + traceback("RuntimeError: Socket Timeout", None, (f"{PACKAGES}/api.py", "_exit_barrier")),
     "Gloo on loopback, on one node": "[W ProcessGroupGloo.cpp:715] Warning: Unable to resolve hostname to a (local) address."
     " Using the loopback address as fallback.\n" + STEPS,
+    "CUDA at exit": STEPS + "gpu-a:7:9 [0] alloc.h:9 NCCL WARN Cuda failure 'driver shutting down'\n",
+    "an upload failed after the end": STEPS + DONE + "requests.exceptions.ConnectionError: Read timed out.\n",
     "an idle port's event": "gpu-a:7:9 [0] ib.cc:9 NCCL WARN NET/IB : mlx5_3:1 Got async event : port error\n" + STEPS,
     "an extension being built": EXTENSIONS + "Building extension module fused_adam...\n" + EXTENSIONS * 3,
     "ranks echo one node rank": "".join(labelled(f"{task}: ", "NODE_RANK=0 NNODES=2\n") for task in range(8)),

@@ -241,7 +241,6 @@ _REST = [
     row(Kind.EXTENSION_WANTED, "as PyTorch extensions root", r"Using (?P<folder>.{1,400}?) as PyTorch extensions root"),
     row(Kind.EXTENSION_MOVED, "Loading extension module|Building extension module|Emitting ninja build file"
         "|No modifications detected for re-loaded"),
-    row(Kind.SAVING, "Saving current state to|Saving model checkpoint to|Saving FSDP model|Saving DeepSpeed Model"),
     row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"),
 ]
 # fmt: on
@@ -255,5 +254,8 @@ PROGRESS = re.compile(
     r"|(?<!job )(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
 )
 VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")
+CHORE = re.compile(
+    r"(?i)\b(?:tokeniz|preprocess|sav|download|upload|evaluat|validat|compil|generat)ing\b(?!.*\d%\|)|running eval"
+)
 MENTION = re.compile(r"(?i:\brank)[ =:_]{0,2}(?P<rank>\d{1,6})\b(?:(?: of |/)(?P<world>\d{1,6})\b)?")
 HOST = re.compile(r"\bhost(?:name)?[ =:]{1,3}(?P<host>[a-z][\w.-]{0,62}\d)\b|^(?P<host2>[\w.-]{1,253}):\d+:\d+ \[")

@@ -13,7 +13,7 @@ from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
 
 from rankcall.collect.logs import stacks
 from rankcall.collect.logs.lines import printed_lines
-from rankcall.collect.logs.patterns import HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
+from rankcall.collect.logs.patterns import CHORE, HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
 from rankcall.collect.logs.prefixes import Prefixes
 from rankcall.model.logs import Kind, Place, Sighting, Transcript
 
@@ -58,7 +58,8 @@ class Reader:
             kind: sorted(chain.from_iterable(seen.values()), key=lambda one: (one.place.file, one.place.line))
             for kind, seen in self._seen.items()
         }
-        return Transcript(sightings, self._stacks.traces(), list(self._speakers.values()), self._ends, list(self._cuts))
+        cuts = list(self._cuts)
+        return Transcript(sightings, self._stacks.traces(), list(self._speakers.values()), self._ends, bool(cuts), cuts)
 
     def _watch(self, anchors: list[str]) -> None:
         self._watched = anchors
@@ -110,6 +111,8 @@ class Reader:
             return
         if progress := PROGRESS.search(text):
             self._note(Kind.PROGRESS, place, text, progress.groupdict())
+        if CHORE.search(text):
+            self._note(Kind.CHORE, place, text, {})
         if "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
             self._note(Kind.MENTION, place, text, mention.groupdict())
 

@@ -25,7 +25,9 @@ STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and 
 MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or had different numbers of batches")
 
 _COMMUNICATION = re.compile(r"NCCL error|Gloo|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier")
-_LOCAL_CAUSE = re.compile(r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_reg_mr")
+_LOCAL_CAUSE = re.compile(
+    r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_(?:reg|create)"
+)
 _MESSAGE_LINES = 12
 _SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
 

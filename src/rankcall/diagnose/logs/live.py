@@ -8,6 +8,7 @@ from rankcall.diagnose import collectives, hangs
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
 from rankcall.diagnose.logs import stalls
 from rankcall.diagnose.logs.case import RERUN, TEST, Case, likely
+from rankcall.diagnose.logs.outcome import FAILURES
 from rankcall.diagnose.verdict import weigh
 from rankcall.diagnose.waits import Waits
 from rankcall.model import words
@@ -31,7 +32,10 @@ def failure(case: Case) -> Finding | None:
     """The cause behind failed ranks, or None if the live rules find none that a log bears out."""
     if not any(map(has_failed, case.scene.ranks)):
         return None
-    found = weigh(_at_failure(case), case.order)
+    found = weigh(scene := _at_failure(case), case.order)
+    # The rank that decoded garbage printed no number of its own, but the others' numbers may show a mismatch.
+    if found.code is Code.DATA_CORRUPTED and (mismatch := next(collectives.mismatches(Waits(scene)), None)):
+        found = collectives.finding(mismatch)
     if found.code is Code.CAUSE_UNKNOWN or (found.code in _STALLS and not case.recorded):
         return None  # Live, a rank that has not failed is known to be waited for. In a log it may just be unheard.
     if found.code is Code.RANK_CRASHED and not case.own_faults and _only_communication(case):
@@ -85,6 +89,8 @@ def _tempered(found: Finding, case: Case) -> Finding:
         return structs.replace(held, locations=found.locations)
     if found.code is Code.RANK_KILLED and "SIGKILL" in found.summary:
         return found.noting("The usual sender is the kernel, when the host or the container is out of memory.")
+    if found.code is Code.RANK_CRASHED and not found.locations and not case.log.first(*FAILURES):
+        return _likely(found.noting("No launcher reports a failure here, so the error may have been caught."), RERUN)
     speechless = not any(view.raised or view.last_words for view in case.own_faults)
     if found.code is Code.RANK_CRASHED and speechless and ("status" in found.summary or "SIGABRT" in found.summary):
         return _likely(found.noting("Its own error is not in this log, and may have followed from another's."), RERUN)

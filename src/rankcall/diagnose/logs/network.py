@@ -76,7 +76,8 @@ def no_interface(case: Case) -> Finding | None:
 def rdma_fault(case: Case) -> Finding | None:
     found = case.log.all(Kind.RDMA_FAILED)
     # Events on a port that the job does not use are harmless, but a failed completion never is.
-    if not found or not (case.log.first(Kind.NCCL_FAILED, Kind.WORK) or any(one["status"] for one in found)):
+    fatal = any(one["status"] for one in found) and not case.log.first(Kind.FINISHED)
+    if not found or not (fatal or case.log.first(Kind.NCCL_FAILED, Kind.WORK)):
         return None
     one = next((one for one in found if one["status"] != _FLUSHED), found[0])  # A flush follows another error.
     where = f" from {host}" if (host := case.cast.host(one.place.voice)) else ""

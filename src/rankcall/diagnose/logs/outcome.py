@@ -52,6 +52,7 @@ class Life:
         succeeded = [] if transcript.first(Kind.SOME_WORKER_FAILED) else [Kind.WORKER_SUCCEEDED]
         self._progress = _last_lines(transcript.all(Kind.PROGRESS))
         self._finished = _last_lines(transcript.all(Kind.FINISHED, *succeeded))
+        self.ever_finished = bool(self._finished)
 
     def progressed(self, place: Place, lines: int = ENOUGH_PROGRESS) -> bool:
         last = self._progress.get(place.file, [])
@@ -130,6 +131,8 @@ def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
     """With no launcher's word for it, an exception is fatal only if the job shows no life after it."""
     uncaught = _reaches_entry(trace)
     if life.finished(trace.place) or life.progressed(trace.place, ENOUGH_PROGRESS if uncaught else 1):
+        return False
+    if not uncaught and trace.kind != "fatal" and trace.place.rank is None and life.ever_finished:
         return False
     return uncaught or trace.kind == "fatal" or end - trace.place.line < (8 if trace.kind == "bare" else 40)
 

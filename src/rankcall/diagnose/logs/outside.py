@@ -163,13 +163,17 @@ def peer_vanished(case: Case) -> Finding | None:
 
 def _silent_nodes(case: Case) -> list[str]:
     """Nodes whose lines are here and show no end, while others failed in communication."""
-    if not any(map(has_failed, case.scene.ranks)) or not case.trained or case.log.cuts:
+    if not any(map(has_failed, case.scene.ranks)) or not case.trained or case.log.thinned:
         return []
     ended = {one.place.voice for one in case.log.all(*FAILURES, Kind.FINISHED, Kind.WORKER_SUCCEEDED, Kind.STOPPING)}
     ended |= {trace.place.voice for trace in case.log.traces}
     reported = {short(one["host"]) for one in case.log.all(Kind.TASK_ENDED)}
     reported |= {short(host) for voice in ended for host in case.cast.hosts.get(voice, [])}
     nodes = {place.voice for place in case.log.speakers if place.task is not None or place.host} | {*case.cast.hosts}
+    failed = {view.rank for view in case.scene.ranks if has_failed(view)}
+    named = [(one.place.voice, one.number("rank")) for one in case.log.all(Kind.MENTION)]
+    # A file is another node's if it speaks only of ranks that are heard nowhere else.
+    nodes |= {voice for voice, _ in named} - {voice for voice, rank in named if rank in failed}
     if case.cast.tasks_are_ranks and not case.log.first(Kind.PEER_GONE):
         return []  # A silent task may be a rank that is merely busy.
     return sorted({case.cast.name(voice) for voice in nodes - ended if short(case.cast.host(voice)) not in reported})

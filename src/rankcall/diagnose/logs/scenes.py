@@ -214,13 +214,22 @@ class Builder:
                     drafts = [_Draft(UNKNOWN, one.place, ending=Ending(signal=_fatal_signal(text)))]
                     self._unknown += drafts
                     failed.setdefault(one.place.voice, []).extend(drafts)
-            elif not any(failed.values()) and self._transcript.ends[one.place.file] - one.place.line < 20:
+            elif (
+                not any(failed.values())
+                and _never_ran(self._transcript)
+                and self._transcript.ends[one.place.file] - one.place.line < 20
+            ):
                 drafts = [_Draft(UNKNOWN, one.place, ending=Ending(status=1))]  # A paste of NCCL's warning alone.
                 self._unknown += drafts
                 failed[one.place.voice] = drafts
             for draft in [draft for draft in drafts if draft.pid and draft.pid == one.place.pid] or drafts:
                 if len(draft.last_words) < 4:
                     draft.last_words.append(text)
+
+
+def _never_ran(transcript: Transcript) -> bool:
+    """NCCL warns of CUDA failures in a healthy job too, as the process exits."""
+    return not transcript.first(Kind.PROGRESS, Kind.FINISHED, Kind.WORKER_SUCCEEDED)
 
 
 def _own(ending: Ending) -> bool:

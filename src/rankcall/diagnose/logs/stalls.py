@@ -73,12 +73,12 @@ def absent_ranks(case: Case) -> Finding | None:
     """Some ranks timed out, and a few never did."""
     waiters = [view for view in case.scene.ranks if has_failed(view) and is_timeout(view)]
     named = _named_absent(case)
-    absent = named or ([] if case.log.cuts else _silent(case))
+    absent = named or ([] if case.log.thinned else _silent(case))
     if not waiters or not absent:
         return None
     who, timeout = words.ranks(absent), first_timeout(case)
     last = _last_line(case, absent)
-    work = _work_of_main(case, timeout) if 0 in absent else None
+    work = _chore(case, absent, timeout)
     waited = f"{words.ranks(ranks) if (ranks := [v.rank for v in waiters if v.rank >= 0]) else 'the others'} timed out"
     fix = "Do that work before the job or on every rank, or raise the timeout (--collective_timeout)."
     if work and work["elapsed"] and timeout and (named or len(absent) == 1) and _lasted(work, timeout):
@@ -141,14 +141,15 @@ def _silent(case: Case) -> list[int]:
     return rest if len(rest) == 1 or 4 * len(rest) <= case.scene.world else []
 
 
-def _work_of_main(case: Case, timeout: Sighting | None) -> Sighting | None:
-    """An unfinished bar with a title, or a save, as the last thing printed. Only the main rank draws those."""
-    seen = sorted(case.log.all(Kind.PROGRESS, Kind.SAVING), key=lambda one: one.place.line)
+def _chore(case: Case, absent: Sequence[int], timeout: Sighting | None) -> Sighting | None:
+    """An unfinished bar with a title, or word of a save, as those ranks' last output. Unlabelled, it is rank 0's."""
+    ranks = set(absent)
+    seen = [one for one in case.log.all(Kind.PROGRESS, Kind.CHORE) if (case.cast.rank(one.place) or 0) in ranks]
     seen = [one for one in seen if not timeout or one.place.file == timeout.place.file] or seen
-    if not seen or seen[-1].place.rank not in (None, 0):
+    if not seen:
         return None
-    titled = is_chore(seen[-1]) and "100%" not in seen[-1].text
-    return seen[-1] if titled or seen[-1].kind is Kind.SAVING else None
+    last = sorted(seen, key=lambda one: one.place.line)[-1]
+    return last if last.kind is Kind.CHORE or (is_chore(last) and "100%" not in last.text) else None
 
 
 def _lasted(bar: Sighting, timeout: Sighting) -> bool:

@@ -45,7 +45,8 @@ def ssh_failed(case: Case) -> Finding | None:
     found = case.log.all(Kind.SSH_FAILED)
     if not found or case.trained or not (case.decisive(Kind.SSH_FAILED) or case.ends_on(found[-1].place)):
         return None
-    if not case.raised_with(Kind.SSH_FAILED) and (case.own_faults or case.log.first(Kind.SOME_WORKER_FAILED)):
+    ran = case.log.first(Kind.SOME_WORKER_FAILED) and all("ssh exited with" in one.text for one in found)
+    if not case.raised_with(Kind.SSH_FAILED) and (case.own_faults or ran):
         return None  # ssh passes on the status of a launcher that did run.
     hosts = list(dict.fromkeys(filter(None, (one["host"] or one.place.host for one in found))))
     return proven(
@@ -138,6 +139,8 @@ def nodes_never_met(case: Case) -> Finding | None:
             (Code.STALE_STATE, "ranks of an earlier job still use the same port"),
         ]
         return likely(Code.CONFIG_MISMATCH, summary, waited, causes=causes, fix=CHECK)
+    if waited and (found := _too_few_started(case, waited)):
+        return found
     keys = [one for one in case.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_launcher(case, one)]
     # Node 0 gets as far as the role_info keys only once the full number of launchers has connected.
     if not waited and (roles := next((one for one in keys if "role_info/0, " in one["keys"]), None)):
@@ -152,6 +155,22 @@ def nodes_never_met(case: Case) -> Finding | None:
         causes = [(Code.NODE_MISSING, "a node was never started, or failed first: read its log"), _SAME_PORT, _FIREWALL]
         return likely(Code.NODE_MISSING, f"{count} before the timeout", one, causes=causes, fix=CHECK)
     return None
+
+
+def _too_few_started(case: Case, waited: Sighting) -> Finding | None:
+    """Every node is here, and all the ranks that they started have joined."""
+    launches = [launch for launch in case.cast.launches if launch.number("ranks")]
+    started = sum(launch.number("ranks") or 0 for launch in launches)
+    if {launch.number("nodes") for launch in launches} != {len(launches)} or started != waited.number("joined"):
+        return None
+    return proven(
+        Code.CONFIG_MISMATCH,
+        f"the nodes started {started} ranks in all, but the ranks wait for {waited['wanted']}",
+        *(launch.values["ranks"][1] for launch in launches[:4]),
+        waited,
+        fix="Make the total (num_processes, WORLD_SIZE) the sum of the nodes' ranks. For unequal nodes, leave "
+        "it out and use --nproc_per_node.",
+    )
 
 
 def _in_launcher(case: Case, one: Sighting) -> bool:
