@@ -56,7 +56,7 @@ def run(folder, size, *command, env=None, node_folders=None, check=True, timeout
         deadline = time.monotonic() + timeout
         while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
             if any(codes):  # The others get a moment to fail in their own words.
-                deadline = min(deadline, time.monotonic() + 20)
+                deadline = min(deadline, time.monotonic() + 10)
             time.sleep(0.05)
     finally:
         for process in processes:

@@ -74,7 +74,7 @@ SOURCES = {
 
 @seeded
 @given(
-    source=st.sampled_from(sorted(SOURCES)),
+    source=st.sampled_from(sorted(SOURCES.keys() - {"indexed by batch"})),  # Accelerate fails on that one.
     size=st.integers(1, 50),
     batch=st.integers(1, 5),
     ranks=st.integers(1, 5),
@@ -145,7 +145,8 @@ def test_every_public_member_is_implemented_or_refused(name):
                 getattr(instance, member)
         elif inspect.isfunction(getattr(theirs, member)):
             expected, actual = (inspect.signature(getattr(kind, member)).parameters for kind in (theirs, ours))
-            assert list(actual) == list(expected), member
+            # Accelerate's decorators hide the signatures of `log` and `init_trackers`.
+            assert list(actual) == list(expected) or list(expected) == ["args", "kwargs"], member
             for key, parameter in expected.items():
                 if parameter.default not in (inspect.Parameter.empty, None):
                     assert actual[key].default == parameter.default, (member, key)

@@ -55,6 +55,10 @@ class Processes:
                 # Before its first collective NCCL has to guess the rank's GPU, unless it is told.
                 dist.barrier(device_ids=[self.device.index] if "nccl" in self.backend else None)
 
+    def destroy_process_group(self, group: Any = None) -> None:
+        if dist.is_available() and dist.is_initialized():
+            dist.destroy_process_group(group)
+
     def main_process_first(self) -> AbstractContextManager[None]:
         """The other ranks enter the block once rank 0 has left it."""
         return self._first(self.is_main_process, "main_process_first")

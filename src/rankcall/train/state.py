@@ -104,10 +104,6 @@ class PartialState(Processes):
         if self.device.type != "cpu" and self.device.index is not None:
             torch.accelerator.set_device_index(self.device.index)
 
-    def destroy_process_group(self, group: Any = None) -> None:
-        if dist.is_available() and dist.is_initialized():
-            dist.destroy_process_group(group)
-
     @staticmethod
     def _reset_state() -> None:
         PartialState._shared_state.clear()

@@ -26,6 +26,8 @@ class Bookmark:
     """Those that loading draws from, before the next batch was read ahead."""
     stream_at_next: dict[str, Any] | None = None
     """torchdata's state of an iterable data set, at the same moment."""
+    spare_rows: list[Any] | None = None
+    """The epoch's first rows, with which a dispatched loader fills up its last batch."""
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Bookmark":

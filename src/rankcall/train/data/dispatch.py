@@ -1,17 +1,20 @@
 """A loader that only rank 0 reads. It sends each rank its batch."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankcall.train import seeds
 from rankcall.train.data.bookmark import Bookmark
 from rankcall.train.data.loader import DataLoaderShard, Delivery, Step
-from rankcall.train.nested import concatenate, count_rows, find_batch_size, map_tensors, slice_tensors
+from rankcall.train.nested import concatenate, count_rows, find_batch_size, leaves, map_tensors, slice_tensors
 from rankcall.train.state import PartialState
 from rankcall.train.watchdog import announce
+
+_CANNOT_JOIN = (TypeError, ValueError, RuntimeError, LookupError)
 
 
 class DataLoaderDispatcher(DataLoaderShard):
@@ -73,31 +76,46 @@ class DataLoaderDispatcher(DataLoaderShard):
         return received[0]
 
     def _deal(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[list[Step]]:
-        first = None
+        mark.spare_rows = saved.spare_rows if saved else None
         for batches, last in self._read_ahead(mark, saved):
-            first = first or batches
+            if mark.spare_rows is None:
+                mark.spare_rows = self._first_rows(batches)
             sizes = [count_rows(batch) for batch in batches]
             rows = sum(size or 0 for size in sizes)
             if len(batches) != self.ranks or len(set(sizes)) > 1 or self.slice_fn:
-                batches = self._share_evenly(batches, first)
+                batches = self._share_evenly(batches, mark.spare_rows)
             if self.ranks > 1:
-                # A pickled tensor takes its whole storage along, and would come back on rank 0's device.
-                batches = [map_tensors(lambda tensor: tensor.to("cpu", copy=True), batch) for batch in batches]
+                batches = [map_tensors(_detached_copy, batch) for batch in batches]
             yield [(batch, last, rows if last or rows % self.ranks else -1) for batch in batches]
 
-    def _share_evenly(self, batches: list[Any], first: list[Any]) -> list[Any]:
-        """Join the batches, fill up from the first that were read, and cut one equal part for each rank."""
+    def _cut(self, batch: Any, start: int, size: int, rank: int) -> Any:
         cut = self.slice_fn or slice_tensors
+        return cut(batch, slice(start, start + size), process_index=rank, num_processes=self.ranks)
+
+    def _first_rows(self, batches: list[Any]) -> list[torch.Tensor]:
+        """As many rows as a short round can lack, as plain tensors that a checkpoint can hold."""
+        try:
+            rows = self._cut(concatenate(batches), 0, self.ranks, 0)
+        except _CANNOT_JOIN:  # That matters only if a short round comes.
+            return []
+        return [_detached_copy(leaf) for leaf in leaves(rows) if isinstance(leaf, torch.Tensor)]
+
+    def _share_evenly(self, batches: list[Any], spare_rows: list[torch.Tensor]) -> list[Any]:
+        """Join the batches, fill up from the epoch's first rows, and cut one equal part for each rank."""
+        spare = cycle(spare_rows)
         try:
             joined = concatenate(batches)
             size = -(-find_batch_size(joined) // self.ranks)
             while find_batch_size(joined) < size * self.ranks:
-                spare = cut(concatenate(first), slice(0, self.ranks), process_index=0, num_processes=self.ranks)
-                joined = concatenate([joined, spare])
-        except (TypeError, ValueError, RuntimeError) as error:
+                joined = map_tensors(lambda rows: torch.cat([rows, next(spare, rows).to(rows.device)]), joined)
+        except _CANNOT_JOIN as error:
             raise RuntimeError(
                 f"These batches must be joined to be shared evenly, and cannot be: {error} Use tensors that differ "
                 "only in their first dimension, or set drop_last=True, or set dispatch_batches=False."
             ) from error
-        parts = (slice(rank * size, (rank + 1) * size) for rank in range(self.ranks))
-        return [cut(joined, part, process_index=rank, num_processes=self.ranks) for rank, part in enumerate(parts)]
+        return [self._cut(joined, rank * size, size, rank) for rank in range(self.ranks)]
+
+
+def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A pickled tensor takes its whole storage along, and would come back on rank 0's device."""
+    return tensor.detach().to("cpu", copy=True)

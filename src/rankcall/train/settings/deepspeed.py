@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from rankcall.train.availability import is_installed, require
 from rankcall.train.errors import warn
 
 AUTO = "auto"
+_INTEGRATION = "transformers.integrations.deepspeed"
 _ZERO = "zero_optimization"
 
 
@@ -211,13 +213,15 @@ class DeepSpeedPlugin:
     def tell_transformers(self, partitioned: bool) -> None:
         """Transformers builds models under `deepspeed.zero.Init` while its weak reference to a ZeRO-3 config lives."""
         self._shown_to_transformers = None
+        if not partitioned and (loaded := sys.modules.get(_INTEGRATION)):
+            loaded.unset_hf_deepspeed_config()  # An earlier plugin's config may still be alive.
         if partitioned and self.zero_stage == 3 and is_installed("transformers"):
             shown = HfDeepSpeedConfig(self.hf_ds_config)
             # zero.Init checks the batch sizes but does not use them, and they are not known before `prepare`.
             shown.config.pop("train_batch_size", None)
             shown.config.update(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1)
             shown.drop_auto()
-            require("transformers.integrations.deepspeed", "zero3_init_flag").set_hf_deepspeed_config(shown)
+            require(_INTEGRATION, "zero3_init_flag").set_hf_deepspeed_config(shown)
             self._shown_to_transformers = shown
 
 
