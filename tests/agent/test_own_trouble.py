@@ -1,10 +1,10 @@
 """A job that makes progress survives rankcall's own trouble, and secrets stay out of all that we write."""
 
 import contextlib
-import glob
 import json
 import os
 import stat
+import subprocess
 import time
 
 import pytest
@@ -55,24 +55,34 @@ def test_blocked_output_pipe_holds_up_neither_the_job_nor_its_report(bench):
     blocked.succeeds()
 
 
+# Puts the time of day forward by as many days as the file `days` has bytes.
+SHIFTED_CLOCK = """
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    struct stat days;
+    int result = syscall(SYS_clock_gettime, clock, now);
+    if (clock == CLOCK_REALTIME && stat("days", &days) == 0) now->tv_sec += days.st_size * 86400;
+    return result;
+}
+"""
+
+
 def test_jump_of_the_clock_trips_no_timeout(bench):
-    library = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
-    if not library:
-        pytest.skip("needs libfaketime")
+    library = bench.folder / "clock.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=SHIFTED_CLOCK, text=True, check=True)
     bench.script("before = time.time(); up(); hold(); print(round((time.time() - before) / 86400))")
-    offset = bench.folder / "offset"
-    offset.write_text("+0")
-    clock = {"LD_PRELOAD": library[0], "FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_NO_CACHE": "1"}
-    clock |= {"FAKETIME_DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
-    main = bench.node(0, "--hang_timeout 1m", env=clock)
-    until(lambda: main.report["outcome"])
-    offset.write_text("+3d")
-    worker = bench.node(1, env=clock)
+    main = bench.node(0, "--hang_timeout 1m", env={"LD_PRELOAD": str(library)})
+    main.finding("node-missing")
+    (bench.folder / "days").write_text("..")
+    worker = bench.node(1, env={"LD_PRELOAD": str(library)})
     bench.pids(2)
-    offset.write_text("+9d")
+    (bench.folder / "days").write_text(".....")
     time.sleep(1)
     bench.go()
-    assert (main.succeeds().stdout, worker.succeeds().stdout) == ("6\n", "6\n")
+    assert (main.succeeds().stdout, worker.succeeds().stdout) == ("3\n", "3\n")
 
 
 @pytest.mark.netns

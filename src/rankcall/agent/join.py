@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 TICK = 0.25
 SILENCE = 15.0
+NOT_RESOLVED_YET = Dialled("unresolved", "nothing so far")
 SLOWEST_DIAL = 1.0
 FOREIGN_DIAL = 3.0  # Another program may log each connection that it cannot understand.
 
@@ -64,7 +65,7 @@ class Joiner:
         self._tasks = Tasks()
         self._result: asyncio.Future[Membership | Finding] = asyncio.get_running_loop().create_future()
         self._at_home = False  # The main address is known to lead to this agent.
-        self._seen = Dialled("dropped")
+        self._seen = NOT_RESOLVED_YET
         self._waiting: Waiting | None = None
         self._look_alike: Card | None = None
         self._look_alike_since = self._look_alike_heard = 0.0
@@ -116,6 +117,8 @@ class Joiner:
         while True:
             try:
                 addresses = await dial.addresses_of(self._shape.main_address.value)
+                if self._seen.result == "unresolved":
+                    self._seen = Dialled("dropped")  # Until the first try says otherwise.
                 if node_rank is None and not self.coordinator:
                     self._host(must=False)
                 self._at_home = bool(self.coordinator) and any(map(sockets.is_local, addresses))

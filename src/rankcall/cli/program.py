@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
 def _write_stand_ins(folder: Path) -> Path:
     """Returns the file that a stand-in makes when it is used to launch."""
     used = folder / "used"
-    quoted = {"used": used, "folder": folder, "python": sys.executable}
+    quoted = {"used": used, "folder": folder, "python": Path(sys.executable)}
     for name in LAUNCHERS:
         condition = '[ "$1" = launch ] && ' if name == "accelerate" else ""
         values = {key: shlex.quote(os.fspath(value)) for key, value in quoted.items()}

@@ -17,7 +17,7 @@ def main() -> None:
     os.dup2(2, 1)  # What torch prints is not our answer.
     listener = socket.socket(fileno=int(sys.argv[1]))
     try:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         port = listener.getsockname()[1]
         store = TCPStore("localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno())

@@ -1,7 +1,6 @@
 """Turns a fresh connection into a Link: the same protocol on both ends and, with a token, TLS and proof of it."""
 
 import asyncio
-import contextlib
 import socket
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
@@ -36,25 +35,25 @@ def token_from(secret: str | None) -> "Token | None":
 
 
 async def call(sock: socket.socket, peer: str, token: "Token | None") -> SocketLink:
-    """The dialling side. Raises ConnectionError, and then closes the socket."""
+    """The dialling side. It takes over the socket, and raises ConnectionError."""
 
     async def steps() -> SocketLink:
         await asyncio.get_running_loop().sock_sendall(sock, _greeting(_CALL, token))
         _compare(await _read_greeting(sock, _ANSWER), token)
-        reader, writer = await (token.call(sock) if token else asyncio.open_connection(sock=sock))
+        reader, writer = await (token.call(sock.dup()) if token else asyncio.open_connection(sock=sock.dup()))
         return SocketLink(reader, writer, peer)
 
     return await _bounded(steps(), sock)
 
 
 async def answer(sock: socket.socket, peer: str, token: "Token | None") -> SocketLink:
-    """The listening side. Raises ConnectionError, and then closes the socket."""
+    """The listening side. It takes over the socket, and raises ConnectionError."""
 
     async def steps() -> SocketLink:
         theirs = await _read_greeting(sock, _CALL)
         await asyncio.get_running_loop().sock_sendall(sock, _greeting(_ANSWER, token))
         _compare(theirs, token)
-        reader, writer = await (token.answer(sock) if token else asyncio.open_connection(sock=sock))
+        reader, writer = await (token.answer(sock.dup()) if token else asyncio.open_connection(sock=sock.dup()))
         return SocketLink(reader, writer, peer)
 
     return await _bounded(steps(), sock)
@@ -84,14 +83,11 @@ def _compare(theirs: bytes, token: "Token | None") -> None:
 
 
 async def _bounded(steps: Awaitable[SocketLink], sock: socket.socket) -> SocketLink:
-    with contextlib.ExitStack() as undo:
-        undo.callback(sock.close)
+    """The stream gets a copy of the socket: closing its own behind its back would confuse the event loop."""
+    with sock:
         try:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link = await asyncio.wait_for(steps, PATIENCE)
+            return await asyncio.wait_for(steps, PATIENCE)
         except ConnectionError:
             raise
         except (OSError, EOFError, asyncio.TimeoutError) as error:
             raise Garbled("it did not finish the handshake") from error
-        undo.pop_all()
-        return link

@@ -16,60 +16,60 @@ class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
-class Hello(_Message):
+class Hello(_Message, frozen=True):
     """A node asks to join."""
 
     card: Card
 
 
-class Welcome(_Message):
+class Welcome(_Message, frozen=True):
     """The coordinator's answer to Hello, with the main node's nonce."""
 
     nonce: str
 
 
-class OtherJob(_Message):
+class OtherJob(_Message, frozen=True):
     """The coordinator's answer to a Hello that carries another job id."""
 
 
-class Ask(_Message):
+class Ask(_Message, frozen=True):
     """On the side port: does a job like mine wait for me on another port? If so, the answer is the main node's Ask."""
 
     card: Card
 
 
-class Waiting(_Message):
+class Waiting(_Message, frozen=True):
     """Why the roll call is not over. Each agent decides when to say so, and when to give up."""
 
     reason: Finding
     found: bool  # Some other node has found the main node, so its address is right.
 
 
-class Agreed(_Message):
+class Agreed(_Message, frozen=True):
     plan: Plan
     node: int
     key: str  # Proves membership in a Rejoin.
 
 
-class Rejoin(_Message):
+class Rejoin(_Message, frozen=True):
     node: int
     key: str
 
 
-class Beat(_Message):
+class Beat(_Message, frozen=True):
     """A sign of life in either direction. From an agent it carries its ranks' progress."""
 
     attempt: int = 0
     pulses: Sequence[Pulse] = ()
 
 
-class Notice(_Message):
+class Notice(_Message, frozen=True):
     """Warnings and notes. One from an agent is passed on to all."""
 
     findings: Sequence[Finding]
 
 
-class Parcel(_Message):
+class Parcel(_Message, frozen=True):
     """A trial's entry or answer. `node` is the receiver on the way in, and the sender on the way out."""
 
     node: int
@@ -77,45 +77,45 @@ class Parcel(_Message):
     content: bytes
 
 
-class Ready(_Message):
+class Ready(_Message, frozen=True):
     """This node can start its ranks again."""
 
     attempt: int
 
 
-class Start(_Message):
+class Start(_Message, frozen=True):
     attempt: int
 
 
-class Failing(_Message):
+class Failing(_Message, frozen=True):
     attempt: int
     rank: int
 
 
-class Look(_Message):
+class Look(_Message, frozen=True):
     number: int
 
 
-class Views(_Message):
+class Views(_Message, frozen=True):
     number: int
     views: Sequence[RankView]
 
 
-class Finished(_Message):
+class Finished(_Message, frozen=True):
     """All of this node's ranks have ended."""
 
     attempt: int
     views: Sequence[RankView] = ()
 
 
-class Leaving(_Message):
+class Leaving(_Message, frozen=True):
     """This node cannot go on, and knows why."""
 
     cause: Finding
     signal: str = "SIGTERM"
 
 
-class Stop(_Message):
+class Stop(_Message, frozen=True):
     """Ends an attempt, by sending `signal` to the ranks, if it names one. No attempt follows a final one."""
 
     cause: Finding
@@ -124,19 +124,19 @@ class Stop(_Message):
     signal: str = "SIGTERM"
 
 
-class Over(_Message):
+class Over(_Message, frozen=True):
     """Every node's ranks have ended."""
 
     attempt: int
 
 
-class Evidence(_Message):
+class Evidence(_Message, frozen=True):
     """The look behind a finding, for the run folder."""
 
     scene: Scene
 
 
-class Status(_Message):
+class Status(_Message, frozen=True):
     """`rankcall status`: empty as the question, the table as the answer."""
 
     table: str = ""

@@ -28,10 +28,12 @@ def port_of(listener: socket.socket) -> int:
     return int(listener.getsockname()[1])
 
 
-def limit_segments(sock: socket.socket, size: int = SEGMENT) -> None:
-    """A size of 0 lifts the limit."""
-    with contextlib.suppress(OSError):  # macOS takes it only on a connected socket.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, size)
+def tune(sock: socket.socket) -> None:
+    """For control traffic. A segment size that the dialler sets before it connects holds in both directions."""
+    sock.setblocking(False)
+    for option, value in ((socket.TCP_NODELAY, 1), (socket.TCP_MAXSEG, SEGMENT)):
+        with contextlib.suppress(OSError):  # macOS takes the size only on a connected socket.
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 class Acceptor:
@@ -59,7 +61,7 @@ class Acceptor:
                 self.stop()
                 self._pause = self._loop.call_later(1, self._resume)
             return
-        sock.setblocking(False)
+        tune(sock)
         self._serve(sock, address[0].removeprefix("::ffff:"))
 
 
@@ -114,8 +116,7 @@ async def _connect(address: str, port: int) -> tuple[socket.socket, str]:
     family, _, _, _, target = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0]
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(socket.socket(family))
-        sock.setblocking(False)
-        limit_segments(sock)  # Announced in the handshake, so it holds in both directions.
+        tune(sock)
         try:
             await asyncio.wait_for(asyncio.get_running_loop().sock_connect(sock, target), CONNECT_PATIENCE)
         except asyncio.TimeoutError:
