@@ -108,6 +108,7 @@ class Peer:
         self.thread = Thread(0, 0)
         self.heard_at = time.monotonic()
         self.pulse = Pulse()
+        self.changed_at = self.heard_at  # When a pulse last showed a move, or the start or end of a wait.
         self.cost = 0.0
         self.answer = View()
         self.last: View | None = None  # Its first failure, or else its exit.

@@ -12,6 +12,8 @@ from rankcall.collect.process_stacks import Dump
 from rankcall.model.ranks import Activity, Ending, Frame, Helper, Pulse, RankView
 
 SILENT = 2.0  # Seconds without a pulse after which a probe is taken to be kept from running.
+EXIT_TIME = 2.5  # Seconds that a Python with torch may take from its exit handlers to its end.
+HOLDS_GIL = "It gives its other threads no turn: native code holds the GIL"
 
 # The first line that faulthandler writes for each signal.
 _SIGNALS = {
@@ -65,6 +67,13 @@ class Slot:
     def silent(self) -> bool:
         return not (self.peer and self.peer.open) or time.monotonic() - self.peer.heard_at >= SILENT
 
+    @property
+    def has_left(self) -> bool:
+        """Whether its Python has run to the end. `raise SystemExit(3)` looks the same until the process has exited."""
+        if self.peer is None or not (self.last and self.last.leaving):
+            return False
+        return bool(self.ending or self.last.stack) or time.monotonic() - self.peer.heard_at >= EXIT_TIME
+
     def is_ending(self) -> bool:
         """Whether the next moment may show how it ends. Other ranks feel a rank leave before its exit is known."""
         if self.ending or self.peer is None or (self.last and self.last.raised):
@@ -113,8 +122,10 @@ class Slot:
         stopped = bool(self.usages and self.usages[-1].stopped and not self.ending)
         if self.peer is None:
             return Pulse(self.rank, gone=self.ending is not None, stopped=stopped)
-        own, gone = self.peer.pulse, bool(self.ending or (self.last and self.pid == self.peer.pid))
-        return Pulse(self.rank, self.earlier_moves + own.moves, self.waiting, gone, stopped, own.samples, own.waits)
+        own, gone = self.peer.pulse, bool(self.ending or (self.has_left and self.pid == self.peer.pid))
+        waited = round(time.monotonic() - self.peer.changed_at, 1) if self.waiting else 0
+        moves = self.earlier_moves + own.moves
+        return Pulse(self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited)
 
     def view(self, host: str, asked: int, activity: Activity, outside: Outside) -> RankView:
         answer = self.peer.answer if self.peer else View()
@@ -124,6 +135,8 @@ class Slot:
         known = told or (answer if unmoved else View(interfaces=answer.interfaces))
         failure = known.failure or Failure(known.label, known.model, known.phase, known.step)
         groups = [structs.replace(group, life=f"{self.generation}.{group.life}") for group in known.groups]
+        mute = self.peer is not None and self.peer.open and self.silent and told is None
+        holds_gil = mute and activity != "stopped" and bool(outside.stack)
         return RankView(
             rank=self.rank,
             host=host,
@@ -137,7 +150,7 @@ class Slot:
             threads=told.threads if told and not told.leaving else (),
             moves=self.earlier_moves + max(known.moves, self.peer.pulse.moves if self.peer else 0),
             stale=told is None or told.stale,
-            leaving=known.leaving,
+            leaving=self.has_left,
             graphs=known.graphs,
             label=failure.label,
             model=failure.model,
@@ -147,7 +160,7 @@ class Slot:
             activity=activity,
             still=time.monotonic() - self.moved_at,
             helpers=outside.helpers,
-            notes=[*known.notes, *outside.notes],
+            notes=[*known.notes, *outside.notes, *([HOLDS_GIL] if holds_gil else ())],
         )
 
     def _stack(self, told: View | None) -> Sequence[Frame]:

@@ -19,7 +19,7 @@ from rankcall.agent.probe_messages import Peer
 from rankcall.agent.probe_outside import StackFiles, lock_notes, observe, within
 from rankcall.agent.probe_slots import Outside, Slot
 from rankcall.agent.probe_text import Polisher
-from rankcall.collect import process
+from rankcall.collect import process, process_ras
 from rankcall.diagnose import probe_notes
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import Ending, Pulse, RankView
@@ -32,6 +32,7 @@ FINISHING_TIME = 0.12  # and for each of the two steps that follow.
 PRINTING_TIME = 0.1  # torch holds back a traceback until our hook has returned.
 UPKEEP_PERIOD = 0.5
 SWEEP_EVERY = 20  # Periods.
+RAS_AFTER = 3.0  # Seconds without a move.
 ABORT_TIME = 3.0  # Seconds that the probe's last word may delay an abort.
 
 
@@ -66,10 +67,13 @@ class ProbeHub:
         self._slots: dict[int, Slot] = {}
         self._job = (0, "")  # Under `watch`: the attempt, and the port that its ranks meet on.
         self._polisher = Polisher()
+        self._environ: Mapping[str, str] = {}
         self._told: set[object] = set()
         self._asked = 0
         self._looking = asyncio.Lock()
         self._heard = asyncio.Event()
+        self._ras: list[str] = []
+        self._ras_query: asyncio.Task[None] | None = None
         self._upkeep: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -90,8 +94,8 @@ class ProbeHub:
         asyncio.get_running_loop().add_reader(self._server, self._accept)
 
     async def close(self) -> None:
-        if self._upkeep:
-            self._upkeep.cancel()
+        for task in filter(None, [self._upkeep, self._ras_query]):
+            task.cancel()
         self._drain()
         for peer in list(self._peers):
             self._drop(peer)
@@ -106,6 +110,7 @@ class ProbeHub:
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, with what loads the probe."""
         self._polisher.hide(env)
+        self._environ = env
         if self._server is None:
             return dict(env)
         path = env.get("PYTHONPATH")  # An empty entry would stand for the working folder.
@@ -157,9 +162,24 @@ class ProbeHub:
         for slot, _ in slots:
             self._read_crash(slot)
         views = [slot.view(self.host, self._asked, doing, outside.get(slot.rank, Outside())) for slot, doing in slots]
+        views = self._with_ras(views)
         patience = max(FINISHING_TIME, ANSWER_TIME - seconds)
         polished = await within(patience, lambda: [self._polisher.polish(view, True) for view in views], [])
         return polished or [self._polisher.polish(view, False) for view in views]
+
+    def _with_ras(self, views: list[RankView]) -> list[RankView]:
+        """Adds what NCCL's RAS said during this stall. It takes seconds to answer, so each look asks for the next."""
+        stalled = {view.rank for view in views if "nccl" in view.backends and view.still >= RAS_AFTER}
+        if not stalled:
+            self._ras = []
+        elif self._ras_query is None or self._ras_query.done():
+            self._ras_query = asyncio.create_task(self._ask_ras())
+        notes = [f"NCCL's RAS reports {line}" for line in self._ras]
+        return [structs.replace(view, notes=[*view.notes, *notes]) if view.rank in stalled else view for view in views]
+
+    async def _ask_ras(self) -> None:
+        pids = set(self.pids().values())
+        self._ras = await within(process_ras.PATIENCE, lambda: process_ras.complaints(pids, self._environ), [])
 
     async def _await_answers(self, peers: list[Peer], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -219,6 +239,8 @@ class ProbeHub:
             case messages.Pulse():
                 if peer is slot.peer and message.moves != peer.pulse.moves:
                     slot.moved_at = time.monotonic()
+                if (message.moves, message.waiting) != (peer.pulse.moves, peer.pulse.waiting):
+                    peer.changed_at = time.monotonic()
                 peer.pulse, peer.cost = message, message.cost
             case messages.Torch() if "torch" not in self._told:
                 self._told.add("torch")

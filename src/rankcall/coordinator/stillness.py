@@ -20,11 +20,12 @@ class Stillness:
         moved = earlier is not None and pulse.moves != earlier.moves
         held = (pulse.waiting or pulse.stopped) and not pulse.gone
         if moved or held != (rank in self.since) or pulse.gone != (rank in self.gone):
-            self.changed_at = now
+            began = now - pulse.waited if earlier is None else now
+            self.changed_at = max(self.changed_at, began)
             self.since.pop(rank, None)
             self.unexamined.pop(rank, None)
             if held:
-                self.since[rank] = self.unexamined[rank] = now
+                self.since[rank] = self.unexamined[rank] = began
             (self.gone.add if pulse.gone else self.gone.discard)(rank)
         return moved
 

@@ -117,4 +117,4 @@ def remarks(views: Sequence[RankView]) -> list[str]:
     for view in views:
         for note in view.notes:
             said.setdefault(note.rstrip("."), []).append(view.rank)
-    return [f"{words.ranks(ranks).capitalize()}: {note[0].lower()}{note[1:]}." for note, ranks in said.items()][:4]
+    return [f"{words.ranks(ranks).capitalize()}: {re.sub('^It', 'it', note)}." for note, ranks in said.items()][:4]

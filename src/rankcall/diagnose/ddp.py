@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from rankcall.diagnose import callers
 from rankcall.diagnose.bystanders import said
 from rankcall.model import words
+from rankcall.model.calls import Call, Frame, ModelShape
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import RankView
@@ -21,32 +22,40 @@ def complaint(view: RankView) -> str:
     return found[0] if found else ""
 
 
-def differing(views: Sequence[RankView], world: int) -> Finding | None:
-    """`views` are the members of one group that has failed, or is blocked, while DDP compared or copied models."""
+def is_checking(stack: Sequence[Frame]) -> bool:
+    """Whether a call was made by DDP's constructor, which compares and copies the model."""
+    return any(frame.file.endswith(callers.DDP) and frame.function == "__init__" for frame in stack)
+
+
+def refused(views: Sequence[RankView], size: int) -> Finding:
+    """`views` are the known members of a group of this size, in which DDP has refused some rank's model."""
     complaints = [view for view in views if complaint(view)]
     sides = _sides([(view.model, view) for view in views if view.model])
     if len(sides) < 2:
         counts = [(_COUNTS.search(complaint(view)), view) for view in complaints]
         sides = _sides([(int(found[2]), view) for found, view in counts if found])
-    if len(sides) < 2 and not complaints:
-        return None
-    odd = _odd(sides, views, complaints, world)
-    involved = [view for side in sides for view in side] if len(sides) > 1 else complaints
-    label = next((view.label for view in involved if view.label), "") or callers.method(involved[0])
+    involved = [view for view in views if view.model or complaint(view)]
+    return finding([(view, None) for view in involved], _odd(sides, views, complaints, size))
+
+
+def finding(calls: Sequence[tuple[RankView, Call | None]], odd: Sequence[RankView]) -> Finding:
+    views = [view for view, _ in calls]
+    sides = _sides([(view.model, view) for view in views if view.model])
     who = f": that of {words.ranks(view.rank for view in odd)} is not like the others" if odd else ""
+    evidence = [_describe(model, side) for side in sides[:4] if (model := side[0].model)]
+    if len(sides) > 1 and len({(view.model.tensors, view.model.elements) for view in views if view.model}) == 1:
+        evidence.append("The counts agree, so they differ in a shape, a type, a memory format or a buffer.")
+    complaints = [view for view in [*odd, *views] if complaint(view)]
+    evidence += [f"DDP on rank {view.rank}: {complaint(view)}" for view in complaints[:1]]
     return Finding(
         code=Code.MODEL_MISMATCH,
-        summary=f"`{label or 'DistributedDataParallel'}` got different models{who}",
+        summary=f"`{callers.method(*calls[0]) or 'DistributedDataParallel'}` got different models{who}",
         nodes=callers.hosts(odd),
         ranks=sorted(view.rank for view in odd),
-        locations=callers.places((view, None) for view in [*odd, *involved]),
-        evidence=[
-            *(_describe(side) for side in sides[:4] if side[0].model),
-            *(f"DDP on rank {view.rank}: {complaint(view)}" for view in [*filter(complaint, odd), *complaints][:1]),
-            *(() if odd else ["There is no majority, so either side may be the one at fault."]),
-        ],
-        fix="Build the same model on every rank. Look for a size, a frozen layer or a checkpoint that depends on the "
-        "rank or on its share of the data, such as a vocabulary or a count of labels.",
+        locations=callers.places(calls),
+        evidence=[*evidence, *(() if odd else ["There is no majority, so either side may be the one at fault."])],
+        fix="Build the same model on every rank. Look for a size, a type, a frozen layer or a checkpoint that depends "
+        "on the rank or on its share of the data, such as a vocabulary or a count of labels.",
     )
 
 
@@ -60,7 +69,9 @@ def _sides(keyed: Sequence[tuple[Hashable, RankView]]) -> list[list[RankView]]:
 def _odd(
     sides: Sequence[Sequence[RankView]], views: Sequence[RankView], complaints: Sequence[RankView], world: int
 ) -> list[RankView]:
-    if len(sides) > 1 and len(sides[-1]) > len(sides[-2]):
+    # A rank whose model passed the check may have moved on, and then stands on no side.
+    complete = sum(map(len, sides)) == world
+    if len(sides) > 1 and len(sides[-1]) > (len(sides[-2]) if complete else world // 2):
         return [view for side in sides[:-1] for view in side]
     # DDP compares shapes with rank 0's, and only the ranks that differ from it complain.
     unlike = [view for view in complaints if _SHAPES.search(complaint(view))]
@@ -69,8 +80,6 @@ def _odd(
     return [view for view in views if view.rank == 0] if len(unlike) == world - 1 > 1 else []
 
 
-def _describe(side: Sequence[RankView]) -> str:
-    model = side[0].model
-    assert model is not None
+def _describe(model: ModelShape, side: Sequence[RankView]) -> str:
     size = f"{words.counted(model.elements, 'trainable parameter')} in {words.counted(model.tensors, 'tensor')}"
     return f"{callers.verb([view.rank for view in side], 'has', 'have').capitalize()} {size}."

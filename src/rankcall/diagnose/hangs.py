@@ -108,7 +108,7 @@ def explain_failure(scene: Scene) -> Finding | None:
 def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankView]) -> Iterator[Finding | None]:
     if any(map(ddp.complaint, own)):
         group = _smallest_group(waits, next(filter(ddp.complaint, own)))
-        yield ddp.differing([waits.views[rank] for rank in group if rank in waits.views], len(group))
+        yield ddp.refused([waits.views[rank] for rank in group if rank in waits.views], len(group))
     for mismatch in collectives.mismatches(waits, objects=any(map(_in_object_collective, own))):
         if _led_to(mismatch, waits, failed, own):
             yield _mismatch(mismatch).noting(*_consequences(failed))
@@ -134,9 +134,9 @@ def _smallest_group(waits: Waits, view: RankView) -> Sequence[int]:
 
 
 def _mismatch(mismatch: Mismatch) -> Finding:
-    views = [view for view, _ in mismatch.calls]
-    models = ddp.differing(views, len(mismatch.team.members)) if all(view.model for view in views) else None
-    return models or collectives.finding(mismatch)
+    if all(ddp.is_checking(callers.stack_of(*side[0])) for side in mismatch.sides):
+        return ddp.finding(list(mismatch.calls), mismatch.odd)
+    return collectives.finding(mismatch)
 
 
 def _led_to(mismatch: Mismatch, waits: Waits, failed: Sequence[RankView], own: Sequence[RankView]) -> bool:

@@ -199,8 +199,6 @@ def _doings(views: Sequence[RankView]) -> list[str]:
         who = f"Rank {view.rank}"
         if view.activity == "stopped":
             lines.append(f"{who} is pid {view.pid} on {view.host}, which a signal or a debugger has stopped.")
-        elif view.stale and view.stack and view.backends:
-            lines.append(f"{who} lets no other thread run: native code holds the GIL.")
         if view.raised:
             lines.append(f"{who} has failed with {view.raised.type}, and the command that wraps it has not ended.")
         if view.phase:

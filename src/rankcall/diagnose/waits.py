@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
 from rankcall.model import words
-from rankcall.model.calls import Call, GroupView
+from rankcall.model.calls import CHANNELS, Call, GroupView
 from rankcall.model.ranks import RankView, Scene
 
 FORMING = Call(op="new_group")
@@ -82,16 +82,18 @@ class Team:
         if theirs is None or self.views[call.peer].stale or (theirs.issued is None and not theirs.forming):
             return Missing(unsure=[call.peer])
         opposite = "recv" if call.op == "send" else "send"
+        channel = call.tag % CHANNELS
         for other in theirs.calls:
-            if other.op == opposite and not other.done and other.peer in (rank, None) and other.tag == call.tag:
+            posted = other.op == opposite and not other.done and other.peer in (rank, None)
+            if posted and other.tag % CHANNELS == channel:
                 return Missing()
         # What the peer has finished and this rank has not is on its way.
-        on_its_way = _finished(theirs, opposite, rank) > _finished(mine, call.op, call.peer, exact=True)
+        on_its_way = _finished(theirs, opposite, (rank, None), channel) > _finished(mine, call.op, [call.peer], channel)
         return Missing(unsure=[call.peer]) if on_its_way else Missing(behind=[call.peer])
 
 
-def _finished(side: GroupView, op: str, peer: int, exact: bool = False) -> int:
-    rows = (row for row in side.traffic if row.peer == peer or (row.peer is None and not exact))
+def _finished(side: GroupView, op: str, peers: Sequence[int | None], channel: int) -> int:
+    rows = (row for row in side.traffic if row.peer in peers and row.channel == channel)
     return sum(row.sent if op == "send" else row.received for row in rows)
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 Shapes = tuple[tuple[int, ...], ...]
 Members = tuple[tuple[int, int, int], ...]  # Arguments of `range`: a list per rank would be quadratic in the job.
+CHANNELS = 61  # Tags are counted in so many classes, since a script may use a new tag at each step. As in the probe.
 
 
 class Frame(Struct, frozen=True, omit_defaults=True):
@@ -37,6 +38,7 @@ class Traffic(Struct, frozen=True, array_like=True):
     """How many sends to one peer, and recvs from it, a rank has seen to their end."""
 
     peer: int | None
+    channel: int  # The tag, modulo CHANNELS.
     sent: int
     received: int
 

@@ -42,6 +42,7 @@ class Pulse(Struct, frozen=True, array_like=True):
     stopped: bool = False
     samples: int = 0  # How often its probe has looked,
     waits: int = 0  # and how often it found the rank waiting.
+    waited: float = 0  # Seconds without a move in the present wait, for a watchdog that takes over from another.
 
 
 Activity = Literal["idle", "working", "stopped", "unknown"]

@@ -106,11 +106,12 @@ def _enable(file: Any = None, *arguments: Any, **keywords: Any) -> None:
 
 def _after_fork() -> None:
     global process
+    if process.session is not None:
+        contained(process.session.disown)
     parent, process = process, Process()
-    if parent.session is not None:
-        parent.session.disown()
-    if parent.stack_file >= 0:
+    if parent.stack_file >= 0 or process.rank is not None:
         open_stack_file()
+    if parent.stack_file >= 0:
         os.close(parent.stack_file)
 
 

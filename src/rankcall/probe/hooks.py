@@ -59,13 +59,12 @@ def _hide_from_compiler(torch: Any, code: object) -> None:
 
 def _forming(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
-    seconds = float(os.environ.get("RANKCALL_PROBE_TIMEOUT") or 0)
 
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(*arguments, **keywords)
         begun: list[Group] = []
-        if seconds:
-            call.arguments["timeout"] = datetime.timedelta(seconds=seconds)
+        if os.environ.get("RANKCALL_PROBE_TIMEOUT"):  # The user's collective_timeout.
+            call.arguments["timeout"] = datetime.timedelta(seconds=float(os.environ["RANKCALL_PROBE_TIMEOUT"]))
         early.contained(_begin, c10d, call.arguments, begun)
         result = original(*call.args, **call.kwargs)
         early.contained(_formed, c10d, call.arguments, begun)

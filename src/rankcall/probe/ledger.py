@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Sequence
 
 MOST_GROUPS = 256  # Of those that were destroyed, older ones are forgotten.
+CHANNELS = 61  # Tags are counted in so many classes, since a script may use a new tag at each step.
 
 
 class Group:
@@ -20,7 +21,7 @@ class Group:
         self.purpose = purpose
         self.forming = True
         self.floors: dict[str, int] = {}  # By recorder: entries with a higher `pg_id` are of this life or a later one.
-        self.finished: dict[int | None, list[int]] = {}  # By peer: sends and recvs.
+        self.finished: dict[tuple[int | None, int], list[int]] = {}  # By peer and class of tag: sends and recvs.
 
     def runs(self) -> list[list[int]]:
         """The members as arguments of `range`."""
@@ -94,5 +95,6 @@ class Ledger:
     def finish(self, key: int) -> None:
         transfer = self.transfers.pop(key, None)
         if transfer is not None:
-            transfer.group.finished.setdefault(transfer.peer, [0, 0])[transfer.op == "recv"] += 1
+            counts = transfer.group.finished.setdefault((transfer.peer, transfer.tag % CHANNELS), [0, 0])
+            counts[transfer.op == "recv"] += 1
             self.events += 1

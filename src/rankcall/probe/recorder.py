@@ -126,7 +126,7 @@ class Recorder:
                 calls = list(known.get("calls", ()))
                 traffic = []
                 if backend == "gloo" and len(under_way.get(group, ())) <= MOST_TRANSFERS:
-                    traffic = [[peer, *counts] for peer, counts in list(group.finished.items())]
+                    traffic = [[*channel, *counts] for channel, counts in list(group.finished.items())]
                     for key, transfer in under_way.get(group, ()):
                         places[key] = [len(views), len(calls)]
                         calls.append({"op": transfer.op, "peer": transfer.peer, "tag": transfer.tag})

@@ -63,13 +63,14 @@ class Session:
 
         if self.process.rank is None:  # As under mpirun or torch.multiprocessing.spawn.
             self.process.rank, self.world = rank, world
-            early.open_stack_file()
+        if self.process.stack_file < 0:
+            early.contained(early.open_stack_file)
         ours = (rank, world) == (self.process.rank, self.world)
         self._send("member", ours=ours)
         if self.recorder is None:
             self.recorder = Recorder(sys.modules["torch"], ledger)
             self.abort = AbortHook(self._aborting)
-            self.abort.arm()
+            early.contained(self.abort.arm)
         self._watch()
         return ours
 
@@ -101,9 +102,10 @@ class Session:
             return
         # Unknown to `threading`, so that the script neither counts nor joins it.
         self.thread = _thread.start_new_thread(early.contained, (self._run,))
-        faulthandler.register(early.STACK_SIGNAL, self.process.stack_file, all_threads=True)
         atexit.register(early.contained, self._leaving)
         self._hook_exits()
+        if self.process.stack_file >= 0:
+            faulthandler.register(early.STACK_SIGNAL, self.process.stack_file, all_threads=True)
 
     def _hook_exits(self) -> None:
         original, earlier = sys.exit, threading.excepthook
@@ -242,7 +244,8 @@ class Session:
             self.complain(error)
         frames = sys._current_frames()
         frames.pop(self.thread, None)
-        view["threads"] = threads.strands(frames, self.process.main, talkers, transfers)
+        on_gloo = {group["backend"] for group in view.get("groups", ())} == {"gloo"}
+        view["threads"] = threads.strands(frames, self.process.main, talkers, transfers, on_gloo)
         early.contained(self._read_main_thread, stacks.chain(frames.get(self.process.main)), view)
         return {**view, "moves": self.moves, "label": self.process.labels.get(self.process.main, "")}
 

@@ -23,7 +23,7 @@ def is_waiting(talkers: set[int], unfinished: bool) -> bool:
 
 
 def strands(
-    frames: dict[int, FrameType], main: int, talkers: set[int], transfers: dict[int, list[int]]
+    frames: dict[int, FrameType], main: int, talkers: set[int], transfers: dict[int, list[int]], on_gloo: bool
 ) -> list[dict[str, Any]]:
     """The main thread, and then each thread that has communicated or may be about to."""
     known = {thread.ident: thread for thread in threading.enumerate()}
@@ -35,18 +35,20 @@ def strands(
         joined = thread is not None and not thread.daemon
         talks = ident in talkers or stacks.position(frame)[0] or stacks.mentions_communication(stacks.chain(frame))
         if talks or joined:
-            others.append(_strand(thread.name if thread else "a native thread", frame, transfers))
+            others.append(_strand(thread.name if thread else "a native thread", frame, transfers, on_gloo))
     others.sort(key=lambda strand: bool(strand["inside"]))
-    first = _strand("main", frames[main], transfers) if main in frames else {"name": "main"}
+    first = _strand("main", frames[main], transfers, on_gloo) if main in frames else {"name": "main"}
     return [first, *others[:MOST]]
 
 
-def _strand(name: str, frame: FrameType, transfers: dict[int, list[int]]) -> dict[str, Any]:
+def _strand(name: str, frame: FrameType, transfers: dict[int, list[int]], on_gloo: bool) -> dict[str, Any]:
     inside, blocked = stacks.position(frame)
     given = frame.f_locals if stacks.is_our_wait(frame) else {}
     transfer = transfers.get(id(given.get("self")))
     if given.get("arguments") or given.get("keywords"):  # A wait with a timeout ends by itself.
         inside, blocked = "timed wait", False
+    elif given and on_gloo and given["self"].is_completed():  # On NCCL that question would go to CUDA.
+        inside, blocked = "", False  # The thread only needs its turn to run.
     stack = stacks.describe(stacks.chain(frame))
     return {"name": name, "stack": stack, "inside": inside, "blocked": blocked, "transfer": transfer}
 

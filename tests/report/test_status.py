@@ -1,0 +1,32 @@
+from watchdog.scenes import rank
+
+from rankcall.model.calls import Frame
+from rankcall.model.ranks import Absence, Ending, RankView, Scene
+from rankcall.report.status import table
+
+
+def cells(text):
+    return [[cell.strip() for cell in row.split("  ") if cell.strip()] for row in text.splitlines()]
+
+
+def test_equal_ranks_are_folded_and_the_trainers_phase_is_shown():
+    views = [rank(number, 20, "barrier", still=12, phase="training", step=1200) for number in range(1, 16)]
+    views.insert(0, rank(0, 20, at=20, activity="working", still=0, phase="evaluation", step=1200))
+    views.append(RankView(rank=16, host="node2", ending=Ending(0)))
+    assert cells(table(Scene(world=20, ranks=views, absent=[Absence("node3", [17, 18, 19], closed=False)])))[1:] == [
+        ["0", "node0", "working", "evaluation, step 1,200", "train.py:20", "line 20"],
+        ["1-15", "2 nodes", "waiting in barrier", "12 s", "training, step 1,200", "train.py:10", "line 10"],
+        ["16", "node2", "finished"],
+        ["17-19", "node3", "out of reach: its link is silent"],
+    ]
+
+
+def test_thousands_of_ranks_at_many_lines_fit_a_screen_and_the_odd_one_is_shown():
+    views = [rank(number, 4000, at=number % 50) for number in range(3999)] + [rank(3999, 4000, activity="stopped")]
+    text = table(Scene(world=4000, ranks=views))
+    assert text.count("\n") <= 22 and "stopped" in text and "more ranks" in text
+
+
+def test_a_source_line_cannot_drive_the_terminal():
+    view = RankView(rank=0, host="a", stack=[Frame("train.py", 1, text="print('\x1b[2J')")])
+    assert "\x1b" not in table(Scene(world=1, ranks=[view]))
