@@ -338,6 +338,12 @@ def test_failed_jobs_misspelt_variable_is_pointed_out(tmp_path):
     assert [finding.code.value for finding in report.findings] == ["main-unreachable", "env-typo"]
 
 
+def test_rank_that_the_log_does_not_name_is_not_given_a_number(tmp_path):
+    abort = "  what():  [enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 8 vs 4\n"
+    cause = explain_text(tmp_path, abort + m.deepspeed_fails(-6)).findings[0]
+    assert (cause.code.value, cause.summary[:15], list(cause.ranks)) == ("collective-mismatch", "a rank received", [])
+
+
 def test_cause_points_at_the_users_line(tmp_path):
     (place,) = explain_text(tmp_path, crash("KeyError: 'labels'", 2, (C10D, "barrier"))).findings[0].locations
     assert (place.rank, place.file, place.line, place.text) == (2, "/home/user/train.py", 88, "train(model)")

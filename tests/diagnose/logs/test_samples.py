@@ -47,6 +47,9 @@ def test_composed_log_gets_its_label(row):
     assert ranks == ([] if row["culprit_rank"] == "-" else [int(row["culprit_rank"])])
     if row["log_strength"] != "proves":
         assert report.findings[0].certainty is Certainty.LIKELY
+        assert "Likely causes, in order:" in report.findings[0].evidence
+    else:
+        assert report.findings[0].certainty is Certainty.PROVEN
 
 
 @pytest.mark.parametrize("name", TORCHRUN)

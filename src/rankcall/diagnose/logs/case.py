@@ -18,11 +18,11 @@ from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
 from rankcall.model.ranks import RankView
 
 RERUN = "Put `rankcall` in front of the job's command on every node and run it again: it names the cause as it happens."
-CHECK = "Run `rankcall check` with the job's flags on every node: it compares their settings and tries each path."
+CHECK = "Run `rankcall check` with the job's flags on every node: it checks their settings, hosts and paths."
 TEST = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
 
 STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
-MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or had different numbers of batches")
+MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or their batches differ in number or shape")
 
 _COMMUNICATION = re.compile(r"NCCL error|Gloo|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier")
 _LOCAL_CAUSE = re.compile(

@@ -7,7 +7,7 @@ from msgspec import structs
 from rankcall.diagnose import collectives, hangs
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
 from rankcall.diagnose.logs import stalls
-from rankcall.diagnose.logs.case import RERUN, TEST, Case, likely
+from rankcall.diagnose.logs.case import CHECK, MISMATCH, RERUN, TEST, Case, likely
 from rankcall.diagnose.logs.outcome import FAILURES
 from rankcall.diagnose.verdict import weigh
 from rankcall.diagnose.waits import Waits
@@ -25,6 +25,18 @@ _FIGURES = (
     r"this process has SIZE|SIZE is allocated by PyTorch|SIZE reserved in total",
 )
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_RIVALS = {
+    Code.SHM_TOO_SMALL: (
+        CHECK,
+        [
+            (Code.SHM_TOO_SMALL, "/dev/shm is full; Docker gives it 64 MB"),
+            (Code.RANK_CRASHED, "a memory-mapped file was cut short, or its file system failed"),
+        ],
+    ),
+    Code.DATA_CORRUPTED: (TEST, [(Code.DATA_CORRUPTED, "a link or a GPU pair alters data"), MISMATCH]),
+    Code.RANK_LEFT_EARLY: (RERUN, [(Code.RANK_LEFT_EARLY, "it ran out of data, or stopped by itself"), MISMATCH]),
+    Code.COLLECTIVE_MISMATCH: (RERUN, [MISMATCH, (Code.MODEL_MISMATCH, "the ranks built different models")]),
+}
 _STALLS = (Code.RANK_STUCK, Code.RANK_BUSY)
 
 
@@ -40,7 +52,18 @@ def failure(case: Case) -> Finding | None:
         return None  # Live, a rank that has not failed is known to be waited for. In a log it may just be unheard.
     if found.code is Code.RANK_CRASHED and not case.own_faults and _only_communication(case):
         return None
-    return _tempered(structs.replace(found, summary=found.summary.replace(", which rankcall did not send", "")), case)
+    return _with_rivals(_tempered(_reworded(found), case))
+
+
+def _reworded(found: Finding) -> Finding:
+    """A live job knows every rank's number, and is run by rankcall."""
+
+    def text(sentence: str) -> str:
+        sentence = re.sub(r"\branks -1(?:(?:-|, )\d+)+", "some ranks", re.sub(r"\brank -1\b", "a rank", sentence))
+        return sentence.replace(", which rankcall did not send", "")
+
+    ranks = [rank for rank in found.ranks if rank >= 0]
+    return structs.replace(found, summary=text(found.summary), evidence=list(map(text, found.evidence)), ranks=ranks)
 
 
 def _at_failure(case: Case) -> Scene:
@@ -107,6 +130,16 @@ def _share_of_others(message: str) -> float:
         sizes.append(float(number) * _UNITS.get(unit, 1))
     total, free, own = sizes
     return (total - free - own) / total if total else 0
+
+
+def _with_rivals(found: Finding) -> Finding:
+    """A live job's guess has had the host's own facts to go on. A log's guess lists what else it may be."""
+    if found.certainty is Certainty.PROVEN or found.code not in _RIVALS:
+        return found
+    command, causes = _RIVALS[found.code]
+    fix = found.fix if "`rankcall" in found.fix else f"{found.fix} {command}"
+    listed = likely(found.code, found.summary, *found.evidence, causes=causes, fix=fix)
+    return structs.replace(found, evidence=listed.evidence, fix=fix)
 
 
 def _likely(found: Finding, command: str) -> Finding:
