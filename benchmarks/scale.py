@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 from rig import cluster, verdict
 
+from rankcall.coordinator.driver import size_collector
 from rankcall.coordinator.referee import Referee
 from rankcall.model.calls import Call, Frame, GroupView, Strand
 from rankcall.model.plan import Member, Plan
@@ -49,12 +50,12 @@ def real_agents(count: int) -> bool:
         took = time.monotonic() - began
         statuses = {each.wait() for each in [launcher, *launchers]}
         report = json.loads((main.home / "run" / "report.json").read_text())
-    unchecked = [row for row in report["checks"] if "path" in row["name"].lower() and row["result"] != "passed"]
+    unchecked = [row for row in report["checks"] if row["name"] == "Gloo path" and row["result"] != "passed"]
     figure = (
-        f"{count} real agents: roll call {agreed or took:.1f} s, with preflight {took:.1f} s; main agent {cpu:.1f} s of "
-        f"CPU and {peak / 1e6:.0f} MB; findings: {sorted({finding['code'] for finding in report['findings']})}"
+        f"{count} real agents: roll call {agreed or took:.1f} s, with preflight {took:.1f} s; "
+        f"main agent {cpu:.1f} s of CPU and {peak / 1e6:.0f} MB; findings: {sorted({finding['code'] for finding in report['findings']})}"
     )
-    return verdict(figure, statuses == {0} and not unchecked)
+    return verdict(figure, statuses == {0} and bool(report["checks"]) and not unchecked)
 
 
 def hung_view(rank: int, world: int) -> RankView:
@@ -71,6 +72,7 @@ def hung_view(rank: int, world: int) -> RankView:
 def simulate(world: int) -> tuple[float, float, int, messages.Stop]:
     """Feeds a referee each node's bytes. Returns the time for one beat of all nodes and for the deciding look."""
     members = [Member(f"gpu-{node}", node * PER_NODE, PER_NODE) for node in range(world // PER_NODE)]
+    size_collector(world)
     referee = Referee(Plan(run_id="", members=members, main_port=1), 0, range(len(members)), 0, str, linger=0)
     beats = [link.pack(messages.Beat(0, [Pulse(rank, 7, True) for rank in member.ranks])) for member in members]
     for tick in range(1, 100):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import hmac
 import itertools
 import os
@@ -29,6 +30,11 @@ LATECOMERS = 3.0  # How long a failed roll call stays open, to tell nodes that w
 STORE_LINGER = 300.0  # As torchrun's exit barrier.
 MOST_PER_SECOND = 200  # Messages from one node. Beyond this it waits, and the others do not.
 MOST_UNIDENTIFIED = 1024
+
+
+def size_collector(world: int) -> None:
+    """A look makes some fifty objects for each rank, none in a cycle. Searching them would take most of its time."""
+    gc.set_threshold(max(gc.get_threshold()[0], 50 * world))
 
 
 class Coordinator:
@@ -166,6 +172,7 @@ class Coordinator:
     def _begin(self) -> None:
         """The plan is agreed: the main port is the store's from now on."""
         assert self._roll.plan
+        size_collector(self._roll.plan.world)
         self._roll_doors.close()
         for task in self._unidentified.keys() - {asyncio.current_task()}:
             task.cancel()
