@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -129,7 +130,7 @@ def test_each_host_that_cannot_be_started_is_named_with_its_cause(site):
     lab = site(7, sshd=[0])
     lab.start_sshd(2, f"HostKey {lab.folder}/user_key", "HostKeyAlgorithms ssh-ed25519")
     lab.start_sshd(3, "AuthorizedKeysFile none")
-    lab.start_sshd(4, hidden=[lab.work.parent / "work"], bashrc="")
+    lab.start_sshd(4, hidden=[lab.work])
     lab.start_sshd(5, hidden=[Path(sys.executable).parent])
     lab.start_sshd(6, hidden=[Path(rankcall.__file__).parent])
     (lab.work / "inner").mkdir()
@@ -142,12 +143,14 @@ def test_each_host_that_cannot_be_started_is_named_with_its_cause(site):
         "node5": f"it has no Python at {sys.executable}",
         "node6": "cannot load rankcall there",
     }
-    for host, cause in causes.items():
-        command = f"cd inner && exec rankcall launch --run_dir ../run --hosts node0,{host} --cpu ../tell.py"
+    untold = dict(causes)
+    while untold:  # One run names them all, unless a busy machine makes a host too late for the message.
+        command = f"cd inner && exec rankcall launch --run_dir ../run --hosts node0,{','.join(untold)} --cpu ../tell.py"
         output = lab.run(["sh", "-c", command], status=1)
         found = report(lab)["findings"][0]
-        assert (found["code"], found["nodes"]) == ("ssh-failed", [host]), output
-        assert cause in found["summary"]
+        assert found["code"] == "ssh-failed" and found["nodes"], output
+        for host in found["nodes"]:
+            assert re.search(f"{host} could not be started over ssh: .*{re.escape(untold.pop(host))}", output)
     assert not list(lab.work.rglob("rank-*"))
     wait_until(lambda: not leftovers(lab), "everything to end")
 
@@ -169,12 +172,13 @@ def test_a_shell_that_waits_for_input_is_reported_with_what_it_printed(site):
 def test_the_talkative_shell_case_trains_with_zero_from_the_second_host(site):
     lab = site(2, sshd=[])
     # DeepSpeed compiles an extension at first use; the hosts share the developer's copy of it.
-    built = os.environ.get("TORCH_EXTENSIONS_DIR", os.path.expanduser("~/.cache/torch_extensions"))
+    cache = {"XDG_CACHE_HOME": os.path.expanduser("~/.cache"), "RANKCALL_FORWARD_ENV": "XDG_CACHE_HOME"}
+    cache |= {name: os.environ[name] for name in ("XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR") if name in os.environ}
     for node in (0, 1):
         lab.start_sshd(node, bashrc=TALKATIVE)
     shutil.copytree(CASE, lab.work, dirs_exist_ok=True)
     flags = "--config_file config.yaml --cpu --num_processes 4 --mixed_precision no"
-    lab.run(f"rankcall accelerate launch {flags} zero.py", on=1, POD_IP="node1", TORCH_EXTENSIONS_DIR=built)
+    lab.run(f"rankcall accelerate launch {flags} zero.py", on=1, POD_IP="node1", **cache)
     lab.assert_trained(["node0", "node0", "node1", "node1"])
     assert [rank["zero_stage"] for rank in lab.ranks()] == [2] * 4
     assert set(lab.places("MASTER_ADDR", "MASTER_PORT", "POD_IP")) == {

@@ -29,7 +29,7 @@ _SHARED_WITH_FLAGS = (
     "num_processes num_machines machine_rank main_process_ip main_process_port gpu_ids mixed_precision debug "
     "same_network dynamo_backend"
 )
-_KEYS = {
+KEYS = {
     **{name: _FLAGS[name] for name in _SHARED_WITH_FLAGS.split()},
     "distributed_type": _TYPE,
     "use_cpu": Flag("use_cpu"),
@@ -47,7 +47,7 @@ SECTIONS: Mapping[str, tuple[str, Table]] = {
     "parallelism_config": ("", accelerate.PARALLELISM),
     "mpirun_config": ("", (_FLAGS["mpirun_hostfile"],)),
 }
-_FOR_OTHER_PLATFORMS = (
+FOR_OTHER_PLATFORMS = (
     "compute_environment", "main_training_function", "downcast_bf16", "command_file", "commands", "tpu_name",
     "tpu_zone", "tpu_vm", "tpu_env", "tpu_use_cluster", "tpu_use_sudo", "megatron_lm_config", "ipex_config",
     "tp_config",
@@ -90,12 +90,12 @@ def add_config(path: str, text: str, given: Given) -> ConfigFile:
     items = read_document(path, text, given.warnings)
     _check_platform(items, path)
     for key, item in items.items():
-        if key not in (*_KEYS, *SECTIONS, *_FOR_OTHER_PLATFORMS):
+        if key not in (*KEYS, *SECTIONS, *FOR_OTHER_PLATFORMS):
             raise _unknown_key(key, Origin("file", quoted(key), path, item.line))
     config = ConfigFile(path, text)
     for name in (name for name in items if name in SECTIONS):
         config.sections[name] = _add_section(name, items[name], path, given)
-    for key, flag in _KEYS.items():
+    for key, flag in KEYS.items():
         if key in items:
             _add(flag, items[key], Origin("file", key, path, items[key].line), given)
     if not (kind := given.find("distributed_type")):
@@ -120,7 +120,7 @@ def _unknown_key(key: str, origin: Origin) -> Refusal:
     elif key in _FLAGS or key in by_name(OWN):
         fix = f"It is a flag only: pass --{key}."
     else:
-        fix = suggestion(key, [*_KEYS, *SECTIONS, *_FOR_OTHER_PLATFORMS], "Delete it: Accelerate has no such key.")
+        fix = suggestion(key, [*KEYS, *SECTIONS, *FOR_OTHER_PLATFORMS], "Delete it: Accelerate has no such key.")
     return invalid(f"the key {origin} is unknown", fix)
 
 

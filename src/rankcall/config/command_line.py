@@ -63,7 +63,7 @@ def _look_up(spelling: str, flags: Mapping[str, Flag]) -> Flag | None:
 
 
 def _guess(spelling: str, flags: Mapping[str, Flag], given: Given, prog: str, abbreviations: bool) -> Flag:
-    """torchrun and deepspeed take any unambiguous start of a flag, and `--nproc` is common in the wild."""
+    """torchrun and deepspeed take any unambiguous start of a flag, and `--nnode` is common in the wild."""
     own = by_name(OWN)
     matches = {flag for name, flag in flags.items() if name.startswith(_name(spelling)) and name not in own}
     if abbreviations and spelling.startswith("--") and len(matches) == 1:

@@ -10,9 +10,10 @@ import yaml
 
 from rankcall.config.complaints import invalid, quoted, tolerated
 from rankcall.model.finding import Finding, Refusal
+from rankcall.model.secrets import is_secret
 
 DEEPEST = 16
-MOST_VALUES = 10_000  # With every alias written out.
+MOST_VALUES = 10_000  # With every alias written out, and a long text counted once for each 100 characters.
 
 
 class Item(NamedTuple):
@@ -26,9 +27,9 @@ class _BoundedLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = self._values = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_alias, before = self.check_event(yaml.AliasEvent), self._values
         self._depth += 1
         if self._depth > DEEPEST:
@@ -36,7 +37,7 @@ class _BoundedLoader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         # An alias of a node that has no size yet points into itself.
-        self._values += self._sizes.get(node, MOST_VALUES) if is_alias else 1
+        self._values += self._sizes.get(node, MOST_VALUES) if is_alias else _own_size(node)
         self._sizes.setdefault(node, self._values - before)
         if self._values > MOST_VALUES:
             raise self._too_much(f"it holds more than {MOST_VALUES:,} values, counting aliases")
@@ -44,6 +45,10 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def _too_much(self, problem: str) -> yaml.YAMLError:
         return yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+
+
+def _own_size(node: yaml.Node) -> int:
+    return 1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0)
 
 
 def read_document(path: str, text: str, warnings: list[Finding]) -> dict[str, Item]:
@@ -67,7 +72,7 @@ def _value(node: yaml.Node, loader: _BoundedLoader, path: str, warnings: list[Fi
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode):
-        return ",".join(str(_value(item, loader, path, warnings)) for item in node.value)
+        return ",".join(item.value if isinstance(item, yaml.ScalarNode) else "..." for item in node.value)
     lines: dict[str, int] = {}
     for key, _ in node.value:
         if not isinstance(key, yaml.ScalarNode):
@@ -89,10 +94,12 @@ def _unreadable(path: str, text: str, error: yaml.YAMLError) -> Refusal:
         line, problem = error.problem_mark.line, ", ".join(filter(None, [error.context, error.problem]))
     else:
         line, problem = text.count("\n", 0, getattr(error, "position", 0)), "it holds a control character"
-    written = text.split("\n")[line : line + 1]
-    tabs = any("\t" in words for words in written)
+    written = "".join(text.split("\n")[line : line + 1])
+    shown = written.strip() and not is_secret(written.partition(":")[0].strip("\"' \t"))
     return invalid(
         f"the config file {path}:{line + 1} cannot be read: {problem}",
-        "Use spaces in place of tabs." if tabs else "Mend that line or the one before: `key: value`, evenly indented.",
-        *(f"Line {line + 1} is {quoted(words)}." for words in written if words.strip()),
+        "Use spaces in place of tabs."
+        if "\t" in written
+        else "Mend that line or the one before: `key: value`, evenly indented.",
+        *([f"Line {line + 1} is {quoted(written)}."] if shown else []),
     )

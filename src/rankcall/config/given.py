@@ -51,6 +51,7 @@ class Given:
         self._defaults = {flag.key: flag.default for flag in flags}
         self._settings: dict[str, Setting[Any]] = {}
         self._faults: dict[str, Refusal] = {}
+        self._cleared: set[str] = set()  # By a word such as `all` or `off`, which also beats the weaker sources.
 
     def add(self, entry: Entry, *, lenient: bool | None = None) -> None:
         """With `lenient`, a bad value is refused only if the job turns out to need it."""
@@ -68,7 +69,9 @@ class Given:
             else:
                 self.entries[key], self._faults[key] = entry, fault
             return
-        if value is not None and key not in self.entries:
+        if value is None and entry.text:
+            self._cleared.add(key)
+        elif value is not None and key not in self.entries and key not in self._cleared:
             self.entries[key], self._settings[key] = entry, Setting(value, entry.origin)
 
     def add_variables(self, prefix: str, flags: Iterable[Flag], environ: Mapping[str, str]) -> None:

@@ -42,7 +42,7 @@ def _interpreter_of(launcher: str, path: str) -> str | None:
                 head = file.read(4096)
         except OSError:
             continue
-        if re.search(r"import rankcall|from rankcall|-m rankcall|rankcall['\"]? ", head):
+        if " -m rankcall " in head:
             continue  # One of the stand-ins that `rankcall PROGRAM` puts on PATH.
         if named := _INTERPRETER.search(head):
             return shutil.which(named[1] or named[2])

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from rankcall.model.request import OverSsh
 from rankcall.starters import protocol
 from rankcall.starters.protocol import Ended, Orders, Ready
+from rankcall.wire.background import first_of
 
 # No question may be asked of a terminal that many connections share, and no setting may turn ours into a login.
 OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "RequestTTY=no", "RemoteCommand=none")
@@ -50,7 +51,7 @@ class Connection:
         assert process.stdout and process.stderr
         reading = asyncio.gather(self._read(process.stdout, 1), self._read(process.stderr, 2))
         try:
-            await asyncio.wait([reading, self.ended], return_when=asyncio.FIRST_COMPLETED)
+            await first_of(reading, self.ended)
             await asyncio.wait([reading], timeout=LEFTOVERS)
             return await process.wait() if reading.done() else 0
         finally:
@@ -58,7 +59,7 @@ class Connection:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
                     process.terminate()
-            await asyncio.wait([reading, asyncio.ensure_future(process.wait())], timeout=LEFTOVERS)
+            await asyncio.wait([asyncio.gather(reading, process.wait())], timeout=LEFTOVERS)
 
     def order(self, orders: Orders) -> None:
         self._send(protocol.encode(orders))

@@ -1,0 +1,68 @@
+"""Makes docs/reference.md from the flag tables: `python -m rankcall.config.reference > docs/reference.md`."""
+
+from collections.abc import Iterable, Iterator
+
+from rankcall.config import accelerate_file, document, files, values
+from rankcall.config.flags import dialects
+from rankcall.config.flags.row import Flag
+from rankcall.config.forwarded import NEEDED, PER_HOST
+
+_COMMANDS = {"launch": "launch", "accelerate": "accelerate launch", "torchrun": "torchrun", "deepspeed": "deepspeed"}
+_INTRODUCTION = """\
+# Reference: flags, keys and limits
+
+<!-- Made from the flag tables: python -m rankcall.config.reference > docs/reference.md -->
+
+Flags take `-` or `_` alike, and everything after the program is the program's. `rankcall check` and `rankcall test`
+take the flags of `rankcall launch`. Each of rankcall's own flags is also a variable: `--join_timeout` is
+`RANKCALL_JOIN_TIMEOUT`. Under `rankcall torchrun`, so is each of torchrun's: `--nnodes` is `PET_NNODES`.
+[Moving from another launcher](launchers.md) has the order of precedence.
+"""
+
+
+def reference() -> str:
+    return "\n".join([_INTRODUCTION, *_flag_tables(), *_keys(), *_forwarded(), *_limits()])
+
+
+def _flag_tables() -> Iterator[str]:
+    for title, table in dialects.GROUPS["launch"].items():
+        commands = [f"`rankcall {_COMMANDS[name]}`" for name, groups in dialects.GROUPS.items() if title in groups]
+        yield f"## Flags: {title}\n\nTaken by {', '.join(commands)}.\n\n| Flag | Default | Meaning |\n|---|---|---|"
+        yield from map(_row, table)
+        yield ""
+
+
+def _row(flag: Flag) -> str:
+    spelt = ", ".join(f"`{spelling}{' VALUE' if flag.parse else ''}`" for spelling in flag.spellings)
+    default = f"`{flag.default}`" if flag.parse and flag.default is not None else ""
+    return f"| {spelt} | {default} | {flag.description} |"
+
+
+def _code(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _keys() -> Iterator[str]:
+    yield "## Keys of a config file\n\nA key means what the flag of its name means.\n\n| Where | Keys |\n|---|---|"
+    yield f"| top level | {_code(accelerate_file.KEYS)} |"
+    for section, (_, table) in accelerate_file.SECTIONS.items():
+        yield f"| `{section}` | {_code(flag.name for flag in table)} |"
+    yield f"| accepted, and not used | {_code(accelerate_file.FOR_OTHER_PLATFORMS)} |\n"
+
+
+def _forwarded() -> Iterator[str]:
+    yield f"## Variables forwarded over ssh\n\nForwarded: {_code(NEEDED)}.\n"
+    yield f"Kept on their own host, unless `--forward_env` names one exactly: {_code(PER_HOST)}.\n"
+
+
+def _limits() -> Iterator[str]:
+    yield "## Limits\n\nPast a limit the command is refused at once.\n\n| What | Limit |\n|---|---|"
+    yield f"| A config file | {accelerate_file.MOST_BYTES // 1024} KiB; nested {document.DEEPEST} deep |"
+    yield f"| Values in a config file, with every alias written out | {document.MOST_VALUES:,} |"
+    yield f"| A hostfile or `.deepspeed_env` | {files.MOST_BYTES // 2**20} MiB |"
+    yield f"| Nodes in a job, a hostfile or a Slurm node list | {values.MOST_NODES:,} |"
+    yield f"| Ranks on a node | {values.MOST_RANKS_PER_NODE:,} |\n"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
