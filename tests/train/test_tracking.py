@@ -79,6 +79,7 @@ def test_mlflow_records_one_run_for_two_ranks(tmp_path):
 if accelerator.is_main_process:
     import mlflow
     (found,) = mlflow.search_runs(experiment_names=["the project's name"], output_format="list")
-    assert (found.data.params, found.data.metrics, found.info.status) == ({"width": "17"}, {"my_loss": 0.375}, "FINISHED")
+    assert (found.data.params, found.data.metrics) == ({"width": "17"}, {"my_loss": 0.375})
+    assert found.info.status == "FINISHED"
 """
     run(tmp_path, 2, "-c", LOGGING + reading, "mlflow", env=env)

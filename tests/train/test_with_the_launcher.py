@@ -33,7 +33,7 @@ def test_save_state_on_rank_0_only_is_named(tmp_path):
     )
     assert result.returncode == 1, result.stderr
     assert findings[0]["code"] == "collective-mismatch", result.stderr
-    assert "`save_state` was called on rank 0 only" in findings[0]["summary"]
+    assert "rank 0 called `save_state`" in findings[0]["summary"]
     assert {place["line"] for place in findings[0]["locations"]} == {5, 6}
 
 

@@ -33,4 +33,4 @@ def share_settings(mixed_precision: str) -> None:
         shared.update(theirs.PartialState._shared_state)
         shared.update(dict.fromkeys(("deepspeed_plugins", "torch_tp_plugin", "parallelism_config", "device_mesh")))
         shared.update(_mixed_precision=mixed_precision)
-        shared.update(dynamo_plugin=sys.modules["accelerate.utils"].TorchDynamoPlugin())
+        shared.update(dynamo_plugin=sys.modules["accelerate.utils"].TorchDynamoPlugin(backend="no"))

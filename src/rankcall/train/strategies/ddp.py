@@ -9,11 +9,14 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from rankcall.train import environment, models
+from rankcall.train.errors import ModelMismatchError, warn
+from rankcall.train.group import from_all_ranks
 from rankcall.train.precision import Precision
 from rankcall.train.settings.enums import DDPCommunicationHookType
 from rankcall.train.settings.options import DistributedDataParallelKwargs
 from rankcall.train.state import AcceleratorState
 from rankcall.train.strategies.base import Strategy
+from rankcall.train.watchdog import is_watched
 
 
 class DDPStrategy(Strategy):
@@ -32,7 +35,7 @@ class DDPStrategy(Strategy):
                 "This model was spread over several devices by device_map, and every rank would use them all. "
                 "Load it with device_map={'': accelerator.device}, or run one process."
             )
-        models.check_same_on_all_ranks(model)
+        _compare_across_ranks(model)
         device = self.state.device
         device_ids = None if spread or device.type == "cpu" else [device]
         wrapped = DistributedDataParallel(model, device_ids=device_ids, **self.options.to_kwargs())
@@ -68,6 +71,17 @@ class DDPStrategy(Strategy):
 
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
         return Join(list(joinables))
+
+
+def _compare_across_ranks(model: nn.Module) -> None:
+    try:
+        models.check_same_on_all_ranks(model)
+    except ModelMismatchError as error:
+        # DDP is about to refuse unequal trainable shapes, and from that the watchdog works out which rank is odd.
+        shapes = tuple(parameter.shape for parameter in model.parameters() if parameter.requires_grad)
+        if len(set(from_all_ranks(shapes))) == 1 or not all(from_all_ranks(is_watched())):
+            raise
+        warn(str(error))
 
 
 def _find_ddp(model: Any) -> DistributedDataParallel | None:
