@@ -69,6 +69,13 @@ def test_only_garbage_out_of_a_collective_suggests_corruption(kind, function, co
     assert cause_of(failed(0, Raised(kind, "", [Frame(TORCH.file, 1, function), SCRIPT]))).code is code
 
 
+def test_absurd_length_from_an_object_gather_is_not_a_lack_of_memory():
+    stack = [Frame(TORCH.file, 1, "all_gather_object"), SCRIPT]
+    for size, code in [("more than 1EB memory", Code.DATA_CORRUPTED), ("2.00 GiB", Code.GPU_OUT_OF_MEMORY)]:
+        raised = Raised("torch.OutOfMemoryError", f"CUDA out of memory. Tried to allocate {size}.", stack)
+        assert cause_of(failed(0, raised)).code is code
+
+
 def test_finding_on_sixteen_thousand_ranks_fits_a_screen():
     crash = Raised("KeyError", "'x'", [SCRIPT])
     text = render(cause_of(*(failed(rank, crash if rank % 2 else RESET) for rank in range(16_384))))

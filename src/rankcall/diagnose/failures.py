@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from rankcall.diagnose.bystanders import said
 from rankcall.diagnose.lines import locations
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -27,9 +28,15 @@ _SENDERS = {
     "SIGXCPU": "It used up its CPU time. Raise `ulimit -t`.",
     "SIGXFSZ": "It wrote a file beyond the size limit. Raise `ulimit -f`.",
 }
-_DECODES_COLLECTIVE = {"_tensor_to_object", "synchronize_rng_state", "synchronize_rng_states"}
-_DECODES_COLLECTIVE |= {"all_gather_object", "broadcast_object_list"}  # A pasted traceback may end at these.
-_GARBAGE = re.compile(r"UnpicklingError|EOFError|UnicodeDecodeError|unsupported pickle protocol|Invalid mt19937 state")
+_DECODES_COLLECTIVE = {
+    "_tensor_to_object", "all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list",
+    "synchronize_rng_state", "synchronize_rng_states",
+}  # fmt: skip
+# An object collective first exchanges the lengths of its pickles, and then allocates the largest.
+_GARBAGE = re.compile(
+    r"UnpicklingError|EOFError|UnicodeDecodeError|unsupported pickle protocol|Invalid mt19937 state"
+    r"|more than 1EB|allocate (?:\d{5,}\.\d+ GiB|\d{14,} bytes)|size calculation overflowed|negative dimension"
+)
 
 
 def manner(view: RankView) -> object:
@@ -46,7 +53,7 @@ def own_failure(views: Sequence[RankView]) -> Finding:
     ranks = [rank for rank in ranks if rank >= 0]  # A log may not show which rank spoke.
     who = (words.ranks(ranks) if ranks else "a rank") + (f" on {words.listing(hosts, 3)}" if hosts else "")
     places = locations((view, view.raised.stack if view.raised else view.stack) for view in views)
-    if first.raised and is_garbage(first.raised):
+    if first.raised and got_garbage(first):
         return Finding(
             code=Code.DATA_CORRUPTED,
             certainty=Certainty.LIKELY,
@@ -62,10 +69,10 @@ def own_failure(views: Sequence[RankView]) -> Finding:
     )
 
 
-def is_garbage(raised: Raised) -> bool:
-    """Whether bytes that came out of a collective could not be decoded."""
-    decoding = any(frame.function in _DECODES_COLLECTIVE for frame in raised.stack)
-    return decoding and _GARBAGE.search(f"{raised.type} {raised.message}") is not None
+def got_garbage(view: RankView) -> bool:
+    """Whether a rank failed on bytes that came out of a collective and make no sense."""
+    decoding = view.raised and any(frame.function in _DECODES_COLLECTIVE for frame in view.raised.stack)
+    return bool(decoding and _GARBAGE.search(said(view)))
 
 
 def _describe(view: RankView, clue: str, several: bool) -> tuple[Code, str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rankcall.diagnose import deaths, hangs, paths
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
-from rankcall.diagnose.failures import manner, own_failure
+from rankcall.diagnose.failures import got_garbage, manner, own_failure
 from rankcall.diagnose.lines import locations
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -36,7 +36,8 @@ def _own_fault(culprits: Sequence[RankView], scene: Scene) -> Finding | None:
         return None
     first = manner(culprits[0])
     alike = [view for view in culprits if manner(view) == first]
-    cause = deaths.host_cause(alike[0], scene) or own_failure(alike)
+    # A garbled length looks like a lack of memory.
+    cause = (None if got_garbage(alike[0]) else deaths.host_cause(alike[0], scene)) or own_failure(alike)
     if rest := [view.rank for view in culprits if manner(view) != first and view.rank >= 0]:
         return cause.noting(f"Failed later, in another way: {words.ranks(rest)}.")
     return cause

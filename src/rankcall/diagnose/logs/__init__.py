@@ -26,7 +26,6 @@ _OUTRIGHT: Sequence[Rule] = (
     network.no_interface,
     network.p2p_refused,
     mismatches.impossible_count,
-    mismatches.impossible_length,
     mismatches.checked_mismatch,
     stalls.loader_timed_out,
     outside.out_of_memory,

@@ -23,7 +23,6 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.logs import Kind
 
-_ABSURD_SIZE = re.compile(r"more than 1EB|allocate \d{5,}\.\d+ GiB|size calculation overflowed|negative dimension")
 _CALL_FILE = re.compile(r"torch/distributed/distributed_c10d\.py$")
 
 
@@ -70,23 +69,6 @@ def impossible_count(case: Case) -> Finding | None:
             ]
             summary = "DDP received a number of parameters that no model has"
             return likely(Code.CAUSE_UNKNOWN, summary, found[0], causes=causes, fix=TEST)
-    return None
-
-
-def impossible_length(case: Case) -> Finding | None:
-    """An object collective first exchanges the lengths of its pickles, and then allocates the largest."""
-    for view in case.own_faults:
-        if "object" in _call_in(stack_of(view)) and _ABSURD_SIZE.search(said(view)):
-            causes = [
-                (Code.DATA_CORRUPTED, "the data was changed on its way, as with PCI ACS or the IOMMU"),
-                (
-                    Code.COLLECTIVE_MISMATCH,
-                    "another rank was in another collective, and its data was read as the length",
-                ),
-            ]
-            summary = f"{_call_in(stack_of(view))} received a length that no object has"
-            found = likely(Code.DATA_CORRUPTED, summary, said(view)[:300], causes=causes, fix=TEST)
-            return blame(found, case, [], [view])
     return None
 
 
