@@ -1,11 +1,12 @@
 """A real two-node Slurm, shared by the tests of this file."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from lab.cluster import cluster
-from starters.servers import Site, needs
+from starters.servers import Site, needs, wait_until
 
 pytestmark = [pytest.mark.netns, needs("slurmctld", "slurmd", "munged", "srun")]
 
@@ -25,6 +26,7 @@ def slurm(tmp_path_factory):
 def lab(slurm):
     for earlier in slurm.work.glob("rank-*.json"):
         earlier.unlink()
+    shutil.rmtree(slurm.work / "runs", ignore_errors=True)
     return slurm
 
 
@@ -35,6 +37,14 @@ def test_the_shipped_batch_script_trains_on_both_nodes(lab):
     lab.assert_trained(["node0", "node1"])
     (report,) = lab.work.glob("runs/*/report.json")
     assert json.loads(report.read_text())["outcome"] == "ok"
+
+
+def test_a_cancelled_batch_job_lets_every_rank_save(lab):
+    job = lab.run(["sbatch", "--parsable", "--output=batch.log", str(BATCH_SCRIPT), "--cpu", "tell.py", "wait"]).strip()
+    wait_until(lambda: len(lab.ranks()) == 2, "the ranks")
+    lab.run(f"scancel {job}")
+    wait_until(lambda: not lab.run("squeue -h").strip(), "the job to end")
+    assert [path.read_text() for path in lab.work.glob("signal-*")] == ["SIGTERM"] * 2
 
 
 def test_one_task_for_each_node_needs_no_node_flags(lab):

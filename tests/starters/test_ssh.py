@@ -105,6 +105,24 @@ def test_a_remote_ranks_failure_ends_the_starters_output(site):
     assert "the batch is empty" in output[output.rindex("\nerror[rank-crashed]") :]
 
 
+def test_a_cut_connection_is_named_and_ends_the_job_everywhere(site):
+    lab = site(2)
+    starter = lab.type(WAITING)
+    wait_until(lambda: len(lab.ranks()) == 2 or starter.poll() is not None, "the ranks")
+    (client,) = [child for child in psutil.Process(starter.pid).children() if "node1" in child.cmdline()]
+    client.kill()
+    assert starter.wait(PATIENCE) == 1
+    cause = report(lab)["findings"][0]
+    assert (cause["code"], cause["nodes"]) == ("ssh-failed", ["node1"])
+    wait_until(lambda: not leftovers(lab), "everything to end")
+
+
+def test_check_runs_on_the_hosts_too(site):
+    lab = site(2)
+    lab.run("rankcall check --run_dir run --cpu --hosts node0,node1")
+    assert {check["node"] for check in report(lab)["checks"]} >= {"node0", "node1"}
+
+
 def test_a_script_that_one_host_lacks_stops_the_others_at_once(site):
     lab = site(2, sshd=[0])
     (lab.work / "code").mkdir()

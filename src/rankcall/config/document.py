@@ -4,6 +4,7 @@ Values stay text and each key's own parser gives them a type, so a bare `no` or 
 case. JSON is read as the YAML that it is.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import yaml
@@ -14,6 +15,12 @@ from rankcall.model.secrets import is_secret
 
 DEEPEST = 16
 MOST_VALUES = 10_000  # With every alias written out, and a long text counted once for each 100 characters.
+_FIXES = (
+    ("\t", "Use spaces in place of tabs."),
+    ("^```", "Delete the lines with ```, which belong to the page that this was copied from."),
+    (r"^\s*(//|/\*)", "Delete the comment, or start it with #."),
+    ("", "Mend that line or the one before: `key: value`, evenly indented."),
+)
 
 
 class Item(NamedTuple):
@@ -52,6 +59,7 @@ def _own_size(node: yaml.Node) -> int:
 
 
 def read_document(path: str, text: str, warnings: list[Finding]) -> dict[str, Item]:
+    text = text.replace("\xa0", " ")  # What is pasted from a web page has no-break spaces.
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which PyYAML refuses.
     try:
@@ -96,10 +104,10 @@ def _unreadable(path: str, text: str, error: yaml.YAMLError) -> Refusal:
         line, problem = text.count("\n", 0, getattr(error, "position", 0)), "it holds a control character"
     written = "".join(text.split("\n")[line : line + 1])
     shown = written.strip() and not is_secret(written.partition(":")[0].strip("\"' \t"))
+    nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+    fix = next(fix for sign, fix in _FIXES if re.search(sign, nearby, re.MULTILINE))
     return invalid(
         f"the config file {path}:{line + 1} cannot be read: {problem}",
-        "Use spaces in place of tabs."
-        if "\t" in written
-        else "Mend that line or the one before: `key: value`, evenly indented.",
+        fix,
         *([f"Line {line + 1} is {quoted(written)}."] if shown else []),
     )

@@ -91,7 +91,9 @@ def _main_node(job: Job) -> tuple[Setting[str], Setting[int]]:
         usual = Setting(C10D_PORT if given["rdzv_backend"] == "c10d" else STATIC_PORT)
         return Setting(host, endpoint.origin), usual if port is None else Setting(port, endpoint.origin)
     address = given.find("main_address")
-    if not address and given["nodes"] > 1 and (job.dialect != "torchrun" or given["rdzv_backend"] == "c10d"):
+    # With torchrun's static rendezvous, several nodes without an address are several launchers on one host.
+    as_torchrun = "nodes" in given.entries and given.entries["nodes"].flag.name == "nnodes"
+    if not address and given["nodes"] > 1 and (not as_torchrun or given["rdzv_backend"] == "c10d"):
         flag = "--main_process_ip" if job.follows_accelerate else "--rdzv_endpoint"
         fix = f"Pass {flag} with the name or address of node 0, the same on every node."
         raise conflict(f"the job has {given.setting('nodes')} nodes, but no main address", fix)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import rankcall
 from rankcall.config.assignment import Assignment
 from rankcall.config.given import derived
+from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Report
 from rankcall.model.request import OverSsh, Request
 from rankcall.model.setting import Setting
@@ -135,7 +136,9 @@ class SshStart:
         if pending:
             for run in pending:
                 self._runs[run].hang_up()
-            await asyncio.wait(pending, timeout=self._request.shutdown_timeout + VERDICT)
+            # The connection to a host that has lost power would stay open for hours.
+            if not (first and first.report.findings[0].code is Code.NODE_LOST):
+                await asyncio.wait(pending, timeout=self._request.shutdown_timeout + VERDICT)
         return first or self._outcome(next(iter(self._runs)))
 
     def _outcome(self, run: "asyncio.Future[int]") -> Outcome:
