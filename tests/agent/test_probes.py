@@ -171,11 +171,11 @@ async def test_a_look_comes_back_from_a_stopped_rank_and_from_a_working_one(node
 
 @on_a_node
 async def test_a_stale_lock_file_is_named(node):
-    source = f"import sys; sys.path += {sys.path!r}\nimport filelock, torch\nfilelock.SoftFileLock({str(node.folder / 'l')!r}).acquire()"
+    source = f"import filelock, torch\nfilelock.SoftFileLock('{node.folder}/l').acquire()"
     (node.folder / "l").touch()
     node.start(source)
-    view = await node.look_until(lambda view: any("lock" in note for note in view.notes))
-    assert any(f"{node.folder}/l, which no process on its host holds" in note for note in view.notes)
+    view = await node.look_until(lambda view: any("the lock" in note for note in view.notes))
+    assert f"{node.folder}/l, which no process on its host holds" in view.notes[-1]
 
 
 def test_a_user_who_asked_for_faulthandler_still_sees_its_output(tmp_path, capfd):

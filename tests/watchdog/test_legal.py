@@ -90,18 +90,27 @@ def test_a_legal_job_is_neither_stopped_nor_accused(tmp_path, case):
     assert outcome.findings == []
 
 
-def test_looks_import_nothing_into_the_rank_and_leave_its_random_numbers_alone(tmp_path):
+def test_the_probe_leaves_threads_random_numbers_and_the_compiler_alone(tmp_path):
     source = """
-        import random
+        import random, warnings
+        state, threads = random.getstate(), threading.active_count()
+        time.sleep(2 * RANK)
         dist.barrier()
-        modules, state = set(sys.modules), random.getstate()
-        time.sleep(2.5 if RANK == 0 else 0)
-        dist.barrier()
-        assert set(sys.modules) == modules, set(sys.modules) - modules
-        assert random.getstate() == state and threading.active_count() == 1
+        assert (random.getstate(), threading.active_count(), threads) == (state, 1, 1)
+        def step(data):
+            dist.all_reduce(data)
+            return data * 2
+        assert torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1)).item() == 4
+        def exchange(data):
+            (dist.isend if RANK else dist.irecv)(data + 1, 1 - RANK).wait()
+            return data * 2
+        with warnings.catch_warnings(record=True) as caught:
+            torch.compile(exchange, backend="eager")(torch.ones(1))
+        assert not any("probe" in warning.filename + str(warning.message) for warning in caught)
+        assert not any("probe" in str(reason) for reason in torch._dynamo.utils.counters["graph_break"])
     """
-    outcome = run(tmp_path, source, world=2, notice_after=1)
-    assert outcome.succeeded, outcome.log
+    outcome = run(tmp_path, source, world=2, notice_after=60)
+    assert outcome.succeeded and not outcome.findings, (outcome.findings, outcome.log)
 
 
 def test_a_child_with_the_same_rank_and_a_default_group_of_its_own_is_not_compared(tmp_path):

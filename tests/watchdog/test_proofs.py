@@ -33,6 +33,16 @@ MISMATCHES = {
         [2],
         "rank 2 called barrier",
     ),
+    "functional collectives, whose wait no wrapper sees": (
+        """
+        import torch.distributed._functional_collectives as functional
+        if RANK == 0:
+            functional.broadcast(torch.ones(2), 1, dist.group.WORLD).sum().item()  # blame
+        functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD).sum().item()  # blame
+        """,
+        [0],
+        "rank 0 called",
+    ),
     "in a group that was made again": (
         """
         dist.all_reduce(torch.ones(3))
@@ -174,6 +184,7 @@ def test_the_rank_with_another_model_is_named(tmp_path, case):
 
 DEPARTURES = {
     "exits": "if RANK == 1:\n    sys.exit()  # blame\ndist.barrier()  # blame",
+    "exits with the built-in": "if RANK == 1:\n    exit()  # blame\ndist.barrier()  # blame",
     "exits with no exit handlers": "if RANK == 1:\n    os._exit(0)\ndist.barrier()  # blame",
     "destroys its group and stays": """
         if RANK == 1:
@@ -223,4 +234,6 @@ OWN_FAILURES = {
 @pytest.mark.parametrize("case", OWN_FAILURES)
 def test_a_crash_is_not_taken_for_a_hang(tmp_path, case):
     cause = run(tmp_path, OWN_FAILURES[case]).cause
-    assert (cause.code, list(cause.ranks)) == ("rank-crashed", [1]), cause
+    assert list(cause.ranks) == [1], cause
+    # On a very busy host, the verdict is due before such a rank's exit status is known.
+    assert cause.code == "rank-crashed" or ("SystemExit" in case and cause.certainty == "likely"), cause

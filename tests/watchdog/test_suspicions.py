@@ -120,4 +120,4 @@ def test_without_a_recorder_stacks_still_show_both_sides(tmp_path):
 def test_a_rank_that_takes_twice_as_long_is_named(tmp_path):
     source = "while True:\n    time.sleep(0.2 if RANK == 1 else 0.1)\n    dist.barrier()"
     outcome = run(tmp_path, source, until=lambda outcome: outcome.findings)
-    assert [(finding.code, list(finding.ranks)) for finding in outcome.findings] == [("rank-slow", [1])]
+    assert [(found.code, found.ranks, found.nodes) for found in outcome.findings] == [("rank-slow", [1], ["here"])]

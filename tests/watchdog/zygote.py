@@ -4,6 +4,7 @@ A job of four ranks then starts in a tenth of a second instead of ten. Each chil
 this module, so it ends as any Python does: through the exception hook and the exit handlers.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -15,6 +16,7 @@ import torch._dynamo  # DDP imports it, which takes as long again.
 import torch.distributed
 
 torch.set_num_threads(1)
+gc.freeze()  # Or each child would spend a second on collecting torch as it exits.
 
 
 def serve():

@@ -12,7 +12,7 @@ from rankcall.collect.process_stacks import Dump
 from rankcall.model.ranks import Activity, Ending, Frame, Helper, Pulse, RankView
 
 SILENT = 2.0  # Seconds without a pulse after which a probe is taken to be kept from running.
-EXIT_TIME = 2.5  # Seconds that a Python with torch may take from its exit handlers to its end.
+EXIT_TIME = 2.8  # Seconds that a Python with torch may take from its exit handlers to its end.
 HOLDS_GIL = "It gives its other threads no turn: native code holds the GIL"
 
 # The first line that faulthandler writes for each signal.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rankcall.collect.process import handles
 from rankcall.model.ranks import Frame
 
-STACK_SIGNAL = signal.SIGURG  # The probe has faulthandler answer it.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", 5) - 5  # The probe has faulthandler answer it. It ends any other process.
 
 # The formats of CPython's faulthandler.c and traceback.c.
 _FATAL = re.compile(r"^Fatal Python error: .*", re.MULTILINE)
@@ -59,7 +59,7 @@ def ask_for_stack(pid: int, thread: int = 0) -> bool:
 
     Sent to the probe's own thread, the signal interrupts no system call of the job's.
     """
-    if not handles(pid, STACK_SIGNAL):
+    if not STACK_SIGNAL or not handles(pid, STACK_SIGNAL):
         return False
     if thread and (tgkill := getattr(ctypes.CDLL(None), "tgkill", None)):
         return bool(tgkill(pid, thread, STACK_SIGNAL) == 0)

@@ -20,6 +20,11 @@ class Pace:
         self.told: set[int] = set()
         self.hosts: dict[int, str] = {}  # Known from looks, if there have been any.
 
+    @property
+    def needs_hosts(self) -> bool:
+        """Whether a rank is about to be named whose host no look has shown."""
+        return not self.hosts and WINDOWS - 1 in self.streaks.values()
+
     def check(self, pulses: dict[int, Pulse], now: float) -> Finding | None:
         """Closes a window when it is due. Each rank is told once."""
         if self.checked_at is not None and now - self.checked_at < WINDOW:

@@ -69,6 +69,8 @@ class Watchdog:
         self._skip_suspension(now)
         self._asked_at = now
         still = self._still
+        if self._pace.needs_hosts and self._looked_at == -math.inf:
+            return True
         if not still.since or now - self._looked_at < SECOND_LOOK:
             return False
         if now >= self._next_look or still.longest_unexamined(now) >= self._first - SECOND_LOOK:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from rankcall.diagnose.lines import locations, user_frame
 from rankcall.diagnose.waits import FORMING, Wait
@@ -25,6 +26,7 @@ _SPELLINGS = {
 }
 
 
+@lru_cache(maxsize=256)
 def plain(op: str) -> str:
     """The collective behind one of the recorder's names: `_all_gather_base` and `all_gather` pair with each other."""
     bare = _VARIANT.sub("", op)

@@ -1,7 +1,8 @@
 """Ranks that issued different collectives at one sequence number of one group."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -72,36 +73,40 @@ def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
     """Each group's differences, oldest first. With `objects`, pickles against tensors of the same size count too."""
     for team in waits.teams.values():
         nccl = team.backend == "nccl"
-        by_number: dict[int, dict[tuple[str, Shapes, Shapes, str], Side]] = {}
-        for rank, side in team.sides.items():
-            view = waits.views[rank]
+        signatures: dict[int, set[tuple[str, Hashable]]] = defaultdict(set)
+        for number, op, inputs, outputs, dtype in team.forms:
+            signatures[number].add(_signature(nccl, op, inputs, outputs, dtype))
+        doubtful = {number for number, found in signatures.items() if objects or len(found) > 1}
+        by_number: dict[int, Side] = defaultdict(list)
+        for rank, side in team.sides.items() if doubtful else ():
             for call in side.calls:
-                if call.number and call.op != "coalesced":
-                    forms = by_number.setdefault(call.number, {})
-                    forms.setdefault((call.op, call.inputs, call.outputs, call.dtype), []).append((view, call))
-        for number, forms in sorted(by_number.items()):
-            signed = [(_signature(nccl, *form), side) for form, side in forms.items()]
-            ways = {
-                "op": [(op, side) for (op, _), side in signed],
-                "size": [(size, side) for (_, size), side in signed if size is not None],
-                "objects": [_objects(pair) for side in forms.values() for pair in side if objects and pair[1].stack],
+                if call.number in doubtful and call.op != "coalesced":
+                    by_number[call.number].append((waits.views[rank], call))
+        for number, calls in sorted(by_number.items()):
+            signed = [_signature(nccl, call.op, call.inputs, call.outputs, call.dtype) for _, call in calls]
+            ways: dict[str, Iterable[Hashable]] = {
+                "op": (op for op, _ in signed),
+                "size": (size for _, size in signed),
+                "objects": (_is_of_objects(call) for _, call in calls if objects),
             }
-            for differs, keyed in ways.items():
-                if len(sides := _merge(keyed)) > 1:
+            for differs, keys in ways.items():
+                if len(sides := _split(calls, keys)) > 1:
                     yield Mismatch(team, number, sides, differs)
                     break
 
 
-def _objects(pair: tuple[RankView, Call]) -> tuple[Hashable, Side]:
-    return any("object" in frame.function and frame.file.endswith(callers.C10D) for frame in pair[1].stack), [pair]
+def _is_of_objects(call: Call) -> bool | None:
+    if not call.stack:
+        return None
+    return any("object" in frame.function and frame.file.endswith(callers.C10D) for frame in call.stack)
 
 
-def _merge(keyed: Sequence[tuple[Hashable, Side]]) -> list[Side]:
-    if len({key for key, _ in keyed}) < 2:
-        return []
-    sides: dict[Hashable, Side] = {}
-    for key, side in keyed:
-        sides.setdefault(key, []).extend(side)
+def _split(calls: Side, keys: Iterable[Hashable]) -> list[Side]:
+    """The calls by key, the fewest first. None stands for what is not known."""
+    sides: dict[Hashable, Side] = defaultdict(list)
+    for pair, key in zip(calls, keys, strict=False):
+        if key is not None:
+            sides[key].append(pair)
     return sorted(sides.values(), key=lambda side: (len(side), side[0][0].rank))
 
 
@@ -115,7 +120,8 @@ def is_proof(mismatch: Mismatch, waits: Waits) -> bool:
     team = mismatch.team
     if team.backend == "gloo":
         blocked = (view for view, call in mismatch.calls if not call.done and view.rank in waits.of)
-        return any(thread.inside for view in blocked for thread in view.threads)
+        # A wait on a Future is a call into C++ from the user's own line, and shows only as rest.
+        return any(view.activity == "idle" or any(thread.inside for thread in view.threads) for view in blocked)
     # On NCCL, only when it is the oldest unfinished collective of every member, and no graph hides any.
     for member in team.members:
         side = team.sides.get(member)

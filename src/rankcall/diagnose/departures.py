@@ -67,8 +67,11 @@ def finding(departure: Departure) -> Finding:
     exited = all(map(has_left, leavers))
     them = "it" if len(leavers) == 1 else "them"
     evidence = [f"The call that {words.ranks(numbers)} never made is {callers.which(wait)}."] if wait else []
+    # `raise SystemExit(3)` looks like a script's end until the process has gone.
+    settled = not exited or all(leaver.ending or leaver.stack for leaver in leavers)
     if exited:
-        evidence.append("There was no error: the script ran to its end, or to an exit with status 0.")
+        status = "its exit status is 0" if settled else "its process has not yet exited"
+        evidence.append(f"The script ended there without an exception, and {status}.")
     exits = locations((leaver, leaver.stack) for leaver in leavers)[:4]
     lasts = [] if exits or not wait else _last_calls(leavers, wait)
     if len(leavers) > len(waiters):
@@ -80,7 +83,7 @@ def finding(departure: Departure) -> Finding:
         )
     return Finding(
         code=Code.RANK_LEFT_EARLY,
-        certainty=Certainty.PROVEN if departure.proven else Certainty.LIKELY,
+        certainty=Certainty.PROVEN if departure.proven and settled else Certainty.LIKELY,
         summary=f"{words.ranks(numbers)} {'exited' if exited else 'called destroy_process_group'} while "
         f"{words.ranks(view.rank for view, _ in waiters)} still needed {them} in {name}",
         nodes=callers.hosts(leavers),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
 from rankcall.model import words
-from rankcall.model.calls import CHANNELS, Call, GroupView
+from rankcall.model.calls import CHANNELS, Call, GroupView, Shapes
 from rankcall.model.ranks import RankView, Scene
 
 FORMING = Call(op="new_group")
@@ -35,6 +35,12 @@ class Team:
     @cached_property
     def members(self) -> list[int]:
         return list(self.first.ranks()) or sorted(self.sides)
+
+    @cached_property
+    def forms(self) -> set[tuple[int, str, Shapes, Shapes, str]]:
+        """Each distinct collective that some member shows, with its number. NCCL's batches cannot be compared."""
+        calls = (call for side in self.sides.values() for call in side.calls if call.number and call.op != "coalesced")
+        return {(call.number, call.op, call.inputs, call.outputs, call.dtype) for call in calls}
 
     @cached_property
     def _anyone(self) -> Missing:

@@ -17,6 +17,7 @@ from . import early
 
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 _PR_GET_NAME = 16
+_FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 
 
 class AbortHook:
@@ -37,7 +38,15 @@ class AbortHook:
             self.armed = False
             self._put_behind_faulthandler(None)
 
+    def _handler_of(self, number: int) -> int | None:
+        action = (ctypes.c_void_p * 32)()  # Room for glibc's struct sigaction, whose first field is the handler.
+        self.libc.sigaction(number, None, action)
+        return ctypes.c_void_p(action[0]).value
+
     def _put_behind_faulthandler(self, handler: object) -> None:
+        # Turning faulthandler off and on would displace a later handler, such as the JVM's, which needs its SIGSEGV.
+        if len({self._handler_of(number) for number in _FATAL}) > 1:
+            return
         faulthandler.disable()
         self.libc.sysv_signal(signal.SIGABRT, handler)
         early.enable_faulthandler(early.process.stack_file)

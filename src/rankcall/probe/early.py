@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from .session import Session
 
 FOLDER = os.environ.get("RANKCALL_PROBE", "")
-# A process that has no handler ignores SIGURG, so asking the wrong one for its stack cannot end it.
-STACK_SIGNAL = _signal.SIGURG
+# Schedulers and scripts use the named signals, and the JVM uses SIGRTMAX - 2. Only Linux has real-time signals.
+STACK_SIGNAL = getattr(_signal, "SIGRTMAX", 5) - 5
 SHOW = b"show\n"  # In a stack file: the user wants a fatal signal's stack on standard error.
 
 
@@ -84,11 +84,16 @@ def open_stack_file() -> None:
     process.stack_file = os.open(
         f"{FOLDER}/{os.getpid()}.stack", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600
     )
-    faulthandler.register(STACK_SIGNAL, process.stack_file, all_threads=False)
+    answer_for_stacks(all_threads=False)
     if shown_on_stderr:
         os.write(process.stack_file, SHOW)
     if not diverted:
         enable_faulthandler(process.stack_file)
+
+
+def answer_for_stacks(all_threads: bool) -> None:
+    if STACK_SIGNAL and process.stack_file >= 0:
+        faulthandler.register(STACK_SIGNAL, process.stack_file, all_threads=all_threads)
 
 
 def _enable(file: Any = None, *arguments: Any, **keywords: Any) -> None:
@@ -138,17 +143,17 @@ def _hook_exceptions() -> None:
 class _TorchFinder:
     """Finds nothing itself: it tells when torch's import begins and when it has ended."""
 
+    searching = False  # Other tools' import hooks go through sys.meta_path again, and would come back here for ever.
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != "torch":
+        if name != "torch" or self.searching:
             return None
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        # Import hooks of other tools go through sys.meta_path again, and would come back here for ever.
-        place = sys.meta_path.index(self)
-        sys.meta_path.remove(self)
+        self.searching = True
         try:
             spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
         finally:
-            sys.meta_path.insert(place, self)
+            self.searching = False
         if spec is not None:
             contained(self._wrap, spec.loader)
         return spec
@@ -164,8 +169,7 @@ class _TorchFinder:
             if process.rank is not None:
                 contained(lambda: session().importing_torch())
             original(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
+            self.searching = True  # For good. Leaving sys.meta_path could make another thread's import skip a finder.
             contained(_hook_torch, module)
 
         loader.exec_module = exec_module
@@ -186,3 +190,5 @@ def start() -> None:
     faulthandler.enable = _enable  # type: ignore[assignment]
     if process.rank is not None:
         contained(open_stack_file)
+    if "torch" in sys.modules:  # A .pth file has imported it.
+        contained(_hook_torch, sys.modules["torch"])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _sitebuiltins
 import _thread
 import atexit
 import contextlib
-import faulthandler
 import functools
 import os
 import signal
@@ -28,7 +28,7 @@ SETTLED = 0.2  # An entry's `retired` lags the counters, so only entries read th
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
 _GOLDEN = 0.6180339887  # Spreads the samples, so that they cannot keep step with the job, and leaves `random` alone.
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-_OWN_SIGNALS = {signal.SIGURG, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_OWN_SIGNALS = {early.STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class Session:
@@ -104,16 +104,19 @@ class Session:
         self.thread = _thread.start_new_thread(early.contained, (self._run,))
         atexit.register(early.contained, self._leaving)
         self._hook_exits()
-        if self.process.stack_file >= 0:
-            faulthandler.register(early.STACK_SIGNAL, self.process.stack_file, all_threads=True)
+        early.answer_for_stacks(all_threads=True)
 
     def _hook_exits(self) -> None:
-        original, earlier = sys.exit, threading.excepthook
+        original, builtin, earlier = sys.exit, _sitebuiltins.Quitter.__call__, threading.excepthook
 
         @functools.wraps(original)
         def exit(status: Any = None) -> Any:
             early.contained(self._exiting, status, sys._getframe(1), sys.exc_info()[1])
             original(status)
+
+        def quit(quitter: Any, code: Any = None) -> Any:  # The built-in `exit` and `quit`.
+            early.contained(self._exiting, code, sys._getframe(1), sys.exc_info()[1])
+            builtin(quitter, code)
 
         def excepthook(event: Any) -> None:
             if isinstance(event.exc_value, Exception):
@@ -122,6 +125,7 @@ class Session:
             earlier(event)
 
         sys.exit, threading.excepthook = exit, excepthook  # type: ignore[assignment]
+        _sitebuiltins.Quitter.__call__ = quit  # type: ignore[assignment]
 
     def _exiting(self, status: object, frame: FrameType, handled: BaseException | None) -> None:
         if _thread.get_ident() == self.process.main and not self.over:
@@ -147,7 +151,7 @@ class Session:
             self.release_abort()
 
     def _aborting(self, thread: str) -> None:
-        if self.over:
+        if self.over or not ("gloo" in thread or "nccl" in thread):  # Any other abort may be of a broken heap.
             return
         view = self._view(last=True)
         words = f"SIGABRT came from the thread {thread}"

@@ -33,7 +33,7 @@ _PHASES = {
 }
 _COMMUNICATION = frozenset(["dist", "distributed", "barrier", "all_reduce", "all_gather", "broadcast", "accelerator"])
 # Libraries that take a lock by polling, and the attribute that holds its path.
-_LOCKS = {"filelock/_api.py": "lock_file", "torch/utils/file_baton.py": "lock_file_path"}
+_LOCKS = {"/filelock/": "lock_file", "/torch/utils/file_baton.py": "lock_file_path"}
 
 
 def chain(frame: FrameType | None) -> list[FrameType]:
@@ -81,6 +81,8 @@ def position(frame: FrameType) -> tuple[str, bool]:
     """The function of torch.distributed that a thread stands in, if any, and whether it can only wait there."""
     if frame.f_code.co_filename.startswith(_HERE) and not is_our_wait(frame) and frame.f_back is not None:
         frame = frame.f_back
+    while frame.f_code.co_filename.endswith("torch/_ops.py") and frame.f_back is not None:
+        frame = frame.f_back  # Functional collectives wait in an operator.
     file = frame.f_code.co_filename
     if is_our_wait(frame) or file.endswith(_WAITS):
         names = [outer.f_code.co_name for outer in chain(frame) if outer.f_code.co_filename.endswith(_C10D)]
@@ -129,9 +131,9 @@ def wrapped_model(frames: Sequence[FrameType]) -> dict[str, int] | None:
 
 def awaited_lock(frames: Sequence[FrameType]) -> str:
     """The path of the file lock that a thread is polling for."""
-    for ending, attribute in _LOCKS.items():
-        for frame in _within(frames[:4], ending):
-            path = getattr(frame.f_locals.get("self"), attribute, None)
+    for library, attribute in _LOCKS.items():
+        for frame in frames[:INNERMOST]:
+            path = library in frame.f_code.co_filename and getattr(frame.f_locals.get("self"), attribute, None)
             if path:
                 return os.path.abspath(path)
     return ""
