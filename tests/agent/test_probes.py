@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 
 import msgspec
 import pytest
-from watchdog.rig import Listener, ending_of
+from hangs.rig import Listener, ending_of
 
 from rankcall.agent.probes import ProbeHub
 from rankcall.model.ranks import Ending

@@ -3,9 +3,9 @@
 import random
 
 import pytest
+from hangs.scenes import job, rank
+from hangs.simulator import watch
 from msgspec import structs
-from watchdog.scenes import job, rank
-from watchdog.simulator import watch
 
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.model.codes import Code

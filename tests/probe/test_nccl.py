@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
-from watchdog.scenes import job, line
-from watchdog.simulator import watch
+from hangs.scenes import job, line
+from hangs.simulator import watch
 
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose.hangs import explain_failure

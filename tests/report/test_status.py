@@ -1,4 +1,4 @@
-from watchdog.scenes import rank
+from hangs.scenes import rank
 
 from rankcall.model.calls import Frame
 from rankcall.model.ranks import Absence, Ending, RankView, Scene

@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
+from hangs import programs, rig
+from hangs.simulator import Simulation, watch
 from rankcall.coordinator.watchdog import Watchdog
-from rankcall.diagnose import hangs
+from rankcall.diagnose.hangs import prove, silent_mismatch
 from rankcall.diagnose.waits import Waits
 from rankcall.model.request import Policy
-from watchdog import programs, rig
-from watchdog.simulator import Simulation, watch
 
 CODES = {"exits": {"rank-left-early"}, "stuck": {"rank-stuck"}, "skipped": {"collective-mismatch", "rank-left-early"}}
 
@@ -29,8 +29,8 @@ def check_legal(seeds):
             # A call that could finish and has not stands for a slow network, a rank that is not picked for a delay.
             if simulation.rng.random() < 0.03:
                 waits = Waits(simulation.scene())
-                assert hangs.prove(waits) is None, seed
-                assert hangs.silent_mismatch(waits) is None, seed
+                assert prove(waits) is None, seed
+                assert silent_mismatch(waits) is None, seed
         assert all(rank.ended for rank in simulation.ranks), seed
 
 

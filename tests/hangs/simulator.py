@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
+from hangs.programs import Step
 from rankcall.model.calls import CHANNELS, Call, Frame, GroupView, Strand, Traffic
 from rankcall.model.ranks import Ending, Pulse, RankView, Scene
-from watchdog.programs import Step
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from watchdog.rig import run
+from hangs.rig import run
 
 
 def stalled(tmp_path, source, world=2, **settings):

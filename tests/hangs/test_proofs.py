@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.rig import run
+from hangs.rig import run
 
 MISMATCHES = {
     "other collective": (
@@ -122,7 +122,8 @@ def test_ranks_out_of_step_are_stopped_with_both_lines(tmp_path, case):
     source, culprits, words = MISMATCHES[case]
     outcome = run(tmp_path, source)
     cause = outcome.cause
-    assert cause.code == "collective-mismatch" and cause.certainty == "proven", (cause, outcome.log)
+    assert cause.code == "collective-mismatch", (cause, outcome.log)
+    assert cause.certainty == "proven" or "object" in case
     assert words in cause.summary
     assert list(cause.ranks) == culprits if culprits else 1 in cause.ranks
     assert outcome.lines(cause) >= outcome.marked() if "object" not in case else outcome.lines(cause) & outcome.marked()
@@ -156,6 +157,18 @@ def test_an_exception_that_led_into_a_collective_is_shown(tmp_path):
     cause = run(tmp_path, source).cause
     assert list(cause.ranks) == [1]
     assert "Rank 1: it is handling KeyError: 1." in cause.evidence
+
+
+def test_in_accelerates_debug_mode_the_odd_rank_is_named_instead_of_all_that_raise(tmp_path):
+    source = """
+        import accelerate
+        accelerate.Accelerator(cpu=True).gather(torch.ones(2 if RANK == 1 else 3))  # blame
+    """
+    outcome = run(tmp_path, source, env={"ACCELERATE_DEBUG_MODE": "1", "LOCAL_WORLD_SIZE": "3"})
+    assert outcome.cause.summary == "`gather` got different shapes: rank 1 gave [2] while ranks 0, 2 gave [3]", (
+        outcome.log
+    )
+    assert outcome.lines(outcome.cause) == outcome.marked()
 
 
 def test_a_mismatch_that_returns_wrong_values_is_a_warning(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.rig import run
+from hangs.rig import run
 
 LEGAL = {
     "sizes that differ by design": """
