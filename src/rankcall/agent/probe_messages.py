@@ -142,6 +142,6 @@ class Peer:
 def _read(line: bytearray) -> Message:
     try:
         message: Message = _decode(line)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         return Note("trouble", f"it sent a message that cannot be read: {error}")
     return message

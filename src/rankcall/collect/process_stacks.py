@@ -18,8 +18,9 @@ STACK_SIGNAL = getattr(signal, "SIGRTMAX", 5) - 5  # The probe has faulthandler 
 # The formats of CPython's faulthandler.c and traceback.c.
 _FATAL = re.compile(r"^Fatal Python error: .*", re.MULTILINE)
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) ?(0x[0-9a-f]+)?.*\(most recent call first\):$")
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$')
-_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_FRAME = re.compile(r'^  File "(.*)", line (\d{1,10}) in (.*)$')
+# faulthandler leaves a backslash as it is, so what follows one need not be a character.
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00(?:0[0-9a-f]|10)[0-9a-f]{4}))")
 
 
 class Dump(NamedTuple):

@@ -70,4 +70,4 @@ def read_env_file(path: str, given: Given) -> dict[str, str]:
     if staying := [name for name in variables if _matches(name, PER_HOST)]:
         summary = f"{listing(staying)} in {path} would give every host one host's value, and stays behind"
         given.warn(ignored(summary, "Delete it there. To send it all the same, export it and use --forward_env."))
-    return {name: value for name, value in variables.items() if name not in staying}
+    return {name: value for name, value in variables.items() if not _matches(name, PER_HOST)}

@@ -11,6 +11,7 @@ from rankcall.model.request import Share, UnderSrun
 from rankcall.model.setting import Origin, Setting
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch, extern and interactive steps from here up.
+_LONGEST_NAME = 253  # As in DNS.
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 _PATTERN = re.compile(r"(?:[\w.-]|\[[\d,-]+\])+")
 
@@ -99,6 +100,8 @@ def expand(node_list: str) -> list[str]:
             size *= len(parts[-1])
             if len(names) + size > values.MOST_NODES or len(parts) > 32:
                 raise _bad(f"names more than the limit of {values.MOST_NODES:,} nodes")
+        if sum(max(map(len, part)) for part in parts) > _LONGEST_NAME:
+            raise _bad(f"holds a name of more than {_LONGEST_NAME} characters")
         names += map("".join, product(*parts))
     return names
 
