@@ -11,6 +11,12 @@ from starters.servers import Site, needs, wait_until
 pytestmark = [pytest.mark.netns, needs("slurmctld", "slurmd", "munged", "srun")]
 
 BATCH_SCRIPT = Path(__file__).parents[2] / "examples/clusters/train.sbatch"
+SUBMIT = ["sbatch", "--parsable", "--output=batch.log"]
+
+
+def wait_until_over(lab):
+    """`sbatch --wait` backs off to half a minute between its looks."""
+    wait_until(lambda: not lab.run("squeue -h").strip(), "the job to end")
 
 
 @pytest.fixture(scope="module")
@@ -31,19 +37,19 @@ def lab(slurm):
 
 
 def test_the_shipped_batch_script_trains_on_both_nodes(lab):
-    command = ["sbatch", "--wait", "--ntasks-per-node=2", "--output=batch.log", str(BATCH_SCRIPT), "--cpu", "train.py"]
-    status = lab.type(command).wait(240)
-    assert status == 0, (lab.work / "batch.log").read_text()
+    job = lab.run([*SUBMIT, "--ntasks-per-node=2", str(BATCH_SCRIPT), "--cpu", "train.py"]).strip()
+    wait_until_over(lab)
+    assert "JobState=COMPLETED" in lab.run(f"scontrol show job {job}"), (lab.work / "batch.log").read_text()
     lab.assert_trained(["node0", "node1"])
     (report,) = lab.work.glob("runs/*/report.json")
     assert json.loads(report.read_text())["outcome"] == "ok"
 
 
 def test_a_cancelled_batch_job_lets_every_rank_save(lab):
-    job = lab.run(["sbatch", "--parsable", "--output=batch.log", str(BATCH_SCRIPT), "--cpu", "tell.py", "wait"]).strip()
+    job = lab.run([*SUBMIT, str(BATCH_SCRIPT), "--cpu", "tell.py", "wait"]).strip()
     wait_until(lambda: len(lab.ranks()) == 2, "the ranks")
     lab.run(f"scancel {job}")
-    wait_until(lambda: not lab.run("squeue -h").strip(), "the job to end")
+    wait_until_over(lab)
     assert [path.read_text() for path in lab.work.glob("signal-*")] == ["SIGTERM"] * 2
 
 
