@@ -5,6 +5,7 @@ Usage: python benchmarks/accelerator.py
 """
 
 import argparse
+import compileall
 import importlib
 import subprocess
 import sys
@@ -76,6 +77,8 @@ def step_times(steps: int, rounds: int) -> dict[str, float]:
 
 
 def import_time(name: str, rounds: int) -> float:
+    """Both libraries are timed with their bytecode cached, as pip leaves an installed package."""
+    compileall.compile_dir(importlib.import_module(name).__path__[0], quiet=1)
     command = [sys.executable, "-c", IMPORT.format(name)]
     return min(float(subprocess.run(command, capture_output=True, check=True).stdout) for _ in range(rounds))
 

@@ -3,7 +3,7 @@
 from rankcall.train.accumulation import GradientState
 from rankcall.train.refused import missing_names
 from rankcall.train.settings.enums import DistributedType
-from rankcall.train.state import AcceleratorState, PartialState
+from rankcall.train.state import AcceleratorState, PartialState, is_initialized
 
-__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState"]
+__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState", "is_initialized"]
 __getattr__ = missing_names(__name__)

@@ -168,5 +168,6 @@ _SUBMODULES = (
     "operations",
     "other",
     "random",
+    "tqdm",
 )
 sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in _SUBMODULES})

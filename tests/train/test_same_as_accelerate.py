@@ -13,6 +13,7 @@ from train.ranks import JOBS, REDIRECT, run
 
 import rankcall
 from rankcall.train.refused import MISSING_NAMES, Refused
+from rankcall.train.settings.handlers import adopt
 
 accelerate = pytest.importorskip("accelerate")
 seeded = settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -95,7 +96,8 @@ def test_every_rank_gets_the_same_batches(source, size, batch, ranks, skip, flag
             even_batches=even,
             use_seedable_sampler=seedable,
         )
-        seen = [[rows.tolist() for rows in each] for each in (loader, loader, library.skip_first_batches(loader, skip))]
+        seen = [[rows.tolist() for rows in loader] for _ in range(2)]
+        seen.append([rows.tolist() for rows in library.skip_first_batches(loader, skip)])
         return seen, None if source == "stream" else len(loader), torch.rand(1).item()
 
     for rank in range(ranks):
@@ -125,9 +127,16 @@ REFUSED = {
         "data_parallel_rank",
         "data_parallel_shard_rank",
         "deepspeed_ulysses_dl_adapter",
+        "delayed_fp8_autocast",
+        "flag_tensor",
+        "has_fp8_handler",
+        "has_lomo_optimizer",
+        "init_handler",
         "lomo_backward",
         "maybe_context_parallel",
         "pipeline_parallel_rank",
+        "scaler_handler",
+        "te_recipe_handler",
         "tensor_parallel_rank",
     },
     "PartialState": set(),
@@ -138,12 +147,12 @@ REFUSED = {
 def test_every_public_member_is_implemented_or_refused(name):
     theirs, ours = getattr(accelerate, name), getattr(rankcall, name)
     instance = ours()
-    for member in (member for member in dir(theirs) if not member.startswith("_")):
+    for member in (member for member in dir(theirs()) if not member.startswith("_")):
         if member in REFUSED[name]:
             assert isinstance(getattr(ours, member), Refused)
             with pytest.raises(NotImplementedError, match=f"rankcall does not have `{name}.{member}`"):
                 getattr(instance, member)
-        elif inspect.isfunction(getattr(theirs, member)):
+        elif inspect.isfunction(getattr(theirs, member, None)):
             expected, actual = (inspect.signature(getattr(kind, member)).parameters for kind in (theirs, ours))
             # Accelerate's decorators hide the signatures of `log` and `init_trackers`.
             assert list(actual) == list(expected) or list(expected) == ["args", "kwargs"], member
@@ -172,3 +181,33 @@ def test_settings_take_accelerates_arguments_in_its_order():
     assert len(settings) > 10
     for ours, theirs in settings:
         assert list(ours.__dataclass_fields__) == list(theirs.__dataclass_fields__)
+
+
+def test_settings_still_imported_from_accelerate_apply(tmp_path, recwarn):
+    theirs = accelerate.utils
+    accelerator = rankcall.Accelerator(
+        mixed_precision="fp16",
+        dataloader_config=theirs.DataLoaderConfiguration(even_batches=False),
+        project_config=theirs.ProjectConfiguration(tmp_path),
+        gradient_accumulation_plugin=theirs.GradientAccumulationPlugin(num_steps=3),
+        dynamo_plugin=theirs.TorchDynamoPlugin(backend="eager"),
+        kwargs_handlers=[
+            theirs.GradScalerKwargs(init_scale=4.0),
+            theirs.InitProcessGroupKwargs(),
+            theirs.DistributedDataParallelKwargs(static_graph=True),
+        ],
+    )
+    assert (accelerator.even_batches, accelerator.project_dir) == (False, tmp_path)
+    assert (accelerator.gradient_accumulation_steps, accelerator.scaler.get_scale()) == (3, 4.0)
+    assert accelerator.ddp_handler.to_kwargs() == {"static_graph": True}
+    assert accelerator.state.dynamo_plugin.to_kwargs()["backend"] == "eager"
+    assert accelerator.distributed_type == accelerate.DistributedType.NO
+    fsdp = adopt(
+        "",
+        theirs.FullyShardedDataParallelPlugin(sharding_strategy="HYBRID_SHARD", cpu_offload=True),
+        rankcall.utils.FullyShardedDataParallelPlugin,
+    )
+    assert (fsdp.sharding(), fsdp.offloads, fsdp.saves_shards) == ((True, "node"), True, False)
+    zero = adopt("", theirs.DeepSpeedPlugin(zero_stage=3, gradient_clipping=0.5), rankcall.utils.DeepSpeedPlugin)
+    assert (zero.hf_ds_config.is_zero3(), zero.get_value("gradient_clipping")) == (True, 0.5)
+    assert not [str(each.message) for each in recwarn if each.category is rankcall.utils.RankcallWarning]

@@ -68,3 +68,25 @@ def test_fsdp_checkpoints_load_on_another_number_of_ranks(fsdp_job, fsdp_folder,
     assert_passed(fsdp_job, "sharded_and_whole_checkpoints_resume")
     folders = [fsdp_folder / "sharded", fsdp_folder / "whole"]
     run(tmp_path, size, JOBS / "resume_elsewhere.py", *folders, env={"ACCELERATE_USE_FSDP": fsdp})
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_zero_resumes_on_nodes_without_a_shared_disk(tmp_path):
+    script = """
+from common import Net, Run, bare_torch
+from rankcall.utils import DeepSpeedPlugin, ProjectConfiguration
+for stage in (2, 3):
+    def start(seed):
+        project = ProjectConfiguration(save_on_each_node=True)
+        return Run(Net(seed), deepspeed_plugin=DeepSpeedPlugin(zero_stage=stage), project_config=project)
+    start(0).epoch(save_at=2, folder="state")
+    resumed = start(5)
+    resumed.accelerator.load_state("state")
+    resumed.epoch(skip=2).assert_weights(bare_torch()[0])
+resumed.accelerator.end_training()
+"""
+    nodes = [tmp_path / "a", tmp_path / "b"]
+    for node in nodes:
+        node.mkdir()
+    run(tmp_path, 2, "-c", script, env={"PYTHONPATH": JOBS}, node_folders=nodes)

@@ -26,7 +26,7 @@ from rankcall.train.saving import Saving
 from rankcall.train.settings.deepspeed import DeepSpeedPlugin
 from rankcall.train.settings.enums import DistributedType
 from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
-from rankcall.train.settings.handlers import Handlers, wrong_class
+from rankcall.train.settings.handlers import Handlers, adopt
 from rankcall.train.settings.options import (
     DataLoaderConfiguration,
     GradientAccumulationPlugin,
@@ -68,6 +68,15 @@ class Accelerator(Processes, Stepping, Saving):
     step_scheduler_with_optimizer = Forwarded[bool]("_preparer")
     trackers = Forwarded[list[Any]]("_trackers", "started")
     log_with = Forwarded[list[Any]]("_trackers", "chosen")
+    ddp_handler = Forwarded[Any]("_handlers", "ddp")
+    profile_handler = Forwarded[Any]("_handlers", "profile")
+    autocast_handler = Forwarded[Any]("_precision", "autocast_options")
+    ao_recipe_handler = Forwarded[Any]("_precision", "recipe")
+    # Private in Accelerate too, but scripts read them.
+    _models = Forwarded[list[Any]]("_prepared", "models")
+    _optimizers = Forwarded[list[Any]]("_prepared", "optimizers")
+    _schedulers = Forwarded[list[Any]]("_prepared", "schedulers")
+    _dataloaders = Forwarded[list[Any]]("_prepared", "loaders")
 
     parallelism_config = None
     torch_device_mesh = None
@@ -79,6 +88,13 @@ class Accelerator(Processes, Stepping, Saving):
     maybe_context_parallel = Refused(refused.PARALLELISM)
     deepspeed_ulysses_dl_adapter = Refused(refused.PARALLELISM)
     lomo_backward = Refused(refused.LOMO)
+    has_lomo_optimizer = Refused(refused.LOMO)
+    te_recipe_handler = Refused(refused.OTHER_FP8)
+    delayed_fp8_autocast = Refused(refused.OTHER_FP8)
+    has_fp8_handler = Refused("Read `fp8_enabled`.")
+    flag_tensor = Refused("Use `set_trigger` and `check_trigger`.")
+    init_handler = Refused("The process group exists already: pass InitProcessGroupKwargs in `kwargs_handlers`.")
+    scaler_handler = Refused("Read `scaler`, or pass GradScalerKwargs in `kwargs_handlers`.")
 
     def __init__(
         self,
@@ -110,15 +126,19 @@ class Accelerator(Processes, Stepping, Saving):
             cpu,
             self._handlers.process_group.to_kwargs(),
             mixed_precision,
-            TorchDynamoPlugin(backend=dynamo_backend) if dynamo_backend else dynamo_plugin,
-            fsdp_plugin,
-            deepspeed_plugin or deepspeed_plugins,
+            TorchDynamoPlugin(backend=dynamo_backend)
+            if dynamo_backend
+            else adopt("dynamo_plugin", dynamo_plugin, TorchDynamoPlugin),
+            adopt("fsdp_plugin", fsdp_plugin, FullyShardedDataParallelPlugin),
+            adopt("deepspeed_plugin", deepspeed_plugin or deepspeed_plugins, DeepSpeedPlugin),
         )
-        self.gradient_state = GradientState(_accumulation(gradient_accumulation_steps, gradient_accumulation_plugin))
-        project = project_config or ProjectConfiguration()
+        accumulation = adopt("gradient_accumulation_plugin", gradient_accumulation_plugin, GradientAccumulationPlugin)
+        self.gradient_state = GradientState(_accumulation(gradient_accumulation_steps, accumulation))
+        project = adopt("project_config", project_config, ProjectConfiguration) or ProjectConfiguration()
         if project.project_dir is None:
             project.set_directories(project_dir)
-        loader_options = dataloader_config or DataLoaderConfiguration()
+        loader_options = adopt("dataloader_config", dataloader_config, DataLoaderConfiguration)
+        loader_options = loader_options or DataLoaderConfiguration()
         if split_batches is not None:
             loader_options = replace(loader_options, split_batches=split_batches)
 
@@ -142,8 +162,12 @@ class Accelerator(Processes, Stepping, Saving):
         return self.use_distributed and self.device.type != "cpu" and self._strategy.holds_whole_weights
 
     @property
+    def fp8_enabled(self) -> bool:
+        return self.mixed_precision == "fp8"
+
+    @property
     def fp8_backend(self) -> str:
-        return "AO" if self.mixed_precision == "fp8" else "NO"
+        return "AO" if self.fp8_enabled else "NO"
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
         """Ready loaders, models, optimizers and schedulers, and return them in order. Anything else passes through."""
@@ -254,15 +278,6 @@ _REFUSED_ARGUMENTS = {
     "parallelism_config": refused.PARALLELISM,
     "megatron_lm_plugin": refused.MEGATRON,
 }
-_ARGUMENT_CLASSES = {
-    "dataloader_config": DataLoaderConfiguration,
-    "deepspeed_plugin": DeepSpeedPlugin,
-    "deepspeed_plugins": DeepSpeedPlugin,
-    "dynamo_plugin": TorchDynamoPlugin,
-    "fsdp_plugin": FullyShardedDataParallelPlugin,
-    "gradient_accumulation_plugin": GradientAccumulationPlugin,
-    "project_config": ProjectConfiguration,
-}
 _ALTERNATIVES = (("dynamo_backend", "dynamo_plugin"), ("deepspeed_plugin", "deepspeed_plugins"))
 
 
@@ -273,8 +288,6 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
             refused.refuse(f"`{name}`", _REFUSED_ARGUMENTS[name])
         if name.startswith("deepspeed") and isinstance(value, dict):
             refused.refuse("several DeepSpeed plugins", refused.ONE_ENGINE)
-        if not isinstance(value, _ARGUMENT_CLASSES.get(name, object)):
-            raise wrong_class(name, value, f"a {_ARGUMENT_CLASSES[name].__name__}")
     for first, second in _ALTERNATIVES:
         if first in given and second in given:
             raise ValueError(f"Both {first} and {second} are given. Keep one.")

@@ -41,7 +41,7 @@ def _run(call: str, function: Callable[[torch.Tensor], Any], data: Any, free_dim
 
 
 def _gather_one(tensor: torch.Tensor) -> torch.Tensor:
-    rows = torch.atleast_1d(tensor.detach()).contiguous()
+    rows = (tensor if tensor.ndim else tensor[None]).detach().contiguous()
     gathered = rows.new_empty((dist.get_world_size(), *rows.shape))
     dist.all_gather(list(gathered.unbind()), rows)
     return gathered.flatten(0, 1)

@@ -45,7 +45,7 @@ def bind_to_nearby_cores(device: torch.device, pci_devices: Path = Path("/sys/bu
     if device.type != "cuda":
         warn(f"enable_cpu_affinity has no effect on a {device.type} device.")
         return
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     listing = pci_devices / f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0" / "local_cpulist"
     try:
         spans = [span.split("-") for span in listing.read_text().strip().split(",")]

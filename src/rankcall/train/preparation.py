@@ -33,7 +33,7 @@ class Preparer:
 
     @announce("prepare")
     def prepare_all(self, objects: Sequence[Any], placements: Sequence[bool | None] | None) -> list[Any]:
-        self.strategy.state.check_not_alone()
+        self.strategy.state.check_group()
         self.strategy.state.share_with_accelerate()
         places = [None] * len(objects) if placements is None else placements
         if len(places) != len(objects):

@@ -68,3 +68,6 @@ class Refused:
         if instance is None:
             return self
         raise _RefusedMemberError(f"rankcall does not have `{self.name}`. {self.advice}")
+
+    def __set__(self, instance: object, value: object) -> None:
+        self.__get__(instance)

@@ -79,11 +79,13 @@ class PartialState(Processes):
         """FSDP and DeepSpeed need a process group even in a lone process. This one opens no port for a store."""
         if not group.is_joined() and self.num_processes == 1:
             seat = Seat(0, 1, 0, 1)
-            group.join(seat, self.device, store=dist.HashStore())
+            group.join(seat, self.device, store=dist.HashStore())  # type: ignore[attr-defined]
             self._take(seat)
 
-    def check_not_alone(self) -> None:
-        """A group made after this state would leave each rank training by itself."""
+    def check_group(self) -> None:
+        """Raise if the process group is not the one that this state knows: each rank would go on by itself."""
+        if self.use_distributed and not group.is_joined():
+            raise RuntimeError("The ranks have left the process group. Call end_training last, after the final save.")
         if group.is_joined() and dist.get_world_size() != self.num_processes:
             raise RuntimeError(
                 f"The process group has {dist.get_world_size()} ranks, but the Accelerator was made before it and "
@@ -223,6 +225,11 @@ class AcceleratorState(Processes):
 
     def __repr__(self) -> str:
         return f"{self.processes!r}Mixed precision: {self.mixed_precision}\n"
+
+
+def is_initialized() -> bool:
+    """Whether an `Accelerator` has been made."""
+    return bool(AcceleratorState._shared_state)
 
 
 def _launched_plugins() -> tuple[FullyShardedDataParallelPlugin | None, DeepSpeedPlugin | None]:

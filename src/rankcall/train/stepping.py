@@ -41,6 +41,14 @@ class Stepping:
         """Whether `autocast` does anything."""
         return self._precision.dtype is not None
 
+    @native_amp.setter
+    def native_amp(self, enabled: bool) -> None:
+        """diffusers' scripts turn it off on MPS, before `prepare`."""
+        if enabled and not self.native_amp:
+            raise ValueError("native_amp cannot be turned on. Give the Accelerator a mixed_precision.")
+        if not enabled:
+            self._precision.dtype = self._precision.scaler = None
+
     @property
     def optimizer_step_was_skipped(self) -> bool:
         """Whether fp16 gradients overflowed in the last step."""

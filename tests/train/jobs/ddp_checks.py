@@ -76,6 +76,10 @@ def check_uneven_inputs_join():
     assert torch.equal(first, second)
 
 
+def check_ddp_compiles():
+    Run(dynamo_backend="eager", gradient_accumulation_steps=2).epoch().assert_weights(bare_torch(steps=2)[0])
+
+
 def check_different_models_are_named_on_every_rank():
     with raises(
         utils.ModelMismatchError, "`prepare` got different models", "rank 1: weight [3, 2]", "rank 0: weight [2, 2]"

@@ -110,6 +110,22 @@ def check_mixed_precision_keeps_fp32_shards():
         run.assert_weights(WEIGHTS, tolerance=0.02)
 
 
+def check_frozen_16_bit_weights_may_share_a_unit_with_trained_ones():
+    model = Net().bfloat16()
+    model.blocks[0].inner.weight.requires_grad_(False)
+    run = sharded(model, {"mixed_precision": "bf16"}).epoch()
+    layer = run.model.blocks[0].inner
+    assert (layer.weight.dtype, layer.bias.dtype) == (torch.bfloat16, torch.float32)
+    assert not torch.equal(layer.bias.full_tensor(), Net().bfloat16().blocks[0].inner.bias.float())
+
+
+def check_compiled_blocks_train():
+    plugin = utils.TorchDynamoPlugin("eager", use_regional_compilation=True)
+    run = sharded(extra={"dynamo_plugin": plugin}).epoch()
+    assert run.model.blocks[0]._compiled_call_impl is not None
+    run.assert_weights(WEIGHTS)
+
+
 def check_an_overflow_in_one_shard_skips_the_step_on_every_rank():
     run = sharded(extra={"mixed_precision": "fp16", "kwargs_handlers": [utils.GradScalerKwargs(init_scale=1.0)]})
     run.accelerator.backward(run.model(torch.tensor([1], device=run.accelerator.device)).float().mean())

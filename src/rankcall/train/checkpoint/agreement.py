@@ -20,6 +20,7 @@ _MARKS = ".writers"
 
 def meet(call: str, value: Any) -> list[Any]:
     """The first collective of a save or a load. Without the watchdog, nothing else would explain a long wait."""
+    PartialState().check_group()
     message = (
         f"Rank {PartialState().process_index} has waited {_PATIENCE:.0f} s in `{call}` for the others. "
         "Every rank must call it: move it out of any `if accelerator.is_main_process`."

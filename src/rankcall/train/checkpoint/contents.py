@@ -102,7 +102,6 @@ class Saved:
         allowed = [state.__reduce__()[0], np.ndarray, np.dtype, type(state.dtype)]
         # safe_globals removes its entries at the end, even those that the script had added before.
         ours = [entry for entry in allowed if entry not in torch.serialization.get_safe_globals()]
+        options = {"map_location": "cpu", "weights_only": True, **options, **self.load_options}
         with torch.serialization.safe_globals(ours):
-            return torch.load(
-                self.file(name), **{"map_location": "cpu", "weights_only": True} | options | self.load_options
-            )
+            return torch.load(self.file(name), **options)

@@ -51,7 +51,8 @@ def without_first(loader: DataLoader[Any], count: int, then: Callable[[], None] 
     """A plain loader over a map-style data set that skips `count` batches without loading them."""
     arguments = arguments_of(loader)
     key = "batch_sampler" if "batch_sampler" in arguments else "sampler"
-    return DataLoader(**arguments | {key: Skipping(arguments[key], count, then)})
+    arguments[key] = Skipping(arguments[key], count, then)
+    return DataLoader(**arguments)
 
 
 @dataclass

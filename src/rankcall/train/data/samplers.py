@@ -62,7 +62,7 @@ class BatchSamplerShard(BatchSampler):
         self.even_batches = even_batches
         self.batch_size: Any = getattr(batch_sampler, "batch_size", None)
         self.drop_last = getattr(batch_sampler, "drop_last", False)
-        self.part_size = check_divisible(self.batch_size, num_processes) if split_batches else self.batch_size
+        self.part_size: Any = check_divisible(self.batch_size, num_processes) if split_batches else self.batch_size
         self.real_samples: int | None = None
 
     def __len__(self) -> int:

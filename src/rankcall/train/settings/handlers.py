@@ -1,7 +1,8 @@
-"""Sorts an `Accelerator`'s `kwargs_handlers` by what they configure."""
+"""Takes in the settings objects that an `Accelerator` is given."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
 
 from rankcall.train.settings.options import (
     AORecipeKwargs,
@@ -21,6 +22,30 @@ _SLOTS = {
     InitProcessGroupKwargs: "process_group",
     ProfileKwargs: "profile",
 }
+# Fields that Accelerate's classes fill in by themselves, with values that would mean something else here.
+_DERIVED = {
+    "FullyShardedDataParallelPlugin": (
+        "param_init_fn",
+        "state_dict_config",
+        "optim_state_dict_config",
+        "use_orig_params",
+    ),
+    "GradientAccumulationPlugin": ("adjust_scheduler",),
+}
+
+T = TypeVar("T")
+
+
+def adopt(argument: str, given: Any, kind: type[T]) -> T | None:
+    """Our class or, where one of the script's imports still names `accelerate`, a copy of its namesake."""
+    if given is None or isinstance(given, kind):
+        return given
+    if type(given).__name__ != kind.__name__ or not type(given).__module__.startswith("accelerate."):
+        raise wrong_class(argument, given, f"a {kind.__name__}")
+    if kind is InitProcessGroupKwargs:  # Its backend reads `nccl` when none was chosen.
+        return kind(**given.to_kwargs())
+    derived = _DERIVED.get(kind.__name__, ())
+    return kind(**{spec.name: getattr(given, spec.name) for spec in fields(given) if spec.name not in derived})
 
 
 @dataclass
@@ -38,18 +63,18 @@ class Handlers:
     def sort(cls, given: Iterable[KwargsHandler]) -> "Handlers":
         handlers, seen = cls(), set()
         for handler in given:
-            slot = next((slot for kind, slot in _SLOTS.items() if isinstance(handler, kind)), None)
-            if slot is None:
+            names = {base.__name__ for base in type(handler).__mro__}
+            kind = next((kind for kind in _SLOTS if kind.__name__ in names), None)
+            if kind is None:
                 raise wrong_class("kwargs_handlers", handler, " or ".join(kind.__name__ for kind in _SLOTS))
-            if slot in seen:
+            if kind in seen:
                 raise ValueError(f"kwargs_handlers holds two {type(handler).__name__}. Merge them into one.")
-            seen.add(slot)
-            setattr(handlers, slot, handler)
+            seen.add(kind)
+            setattr(handlers, _SLOTS[kind], adopt("kwargs_handlers", handler, kind))
         return handlers
 
 
 def wrong_class(argument: str, given: object, expected: str) -> TypeError:
-    """The usual cause is one import that still names `accelerate`."""
     kind = type(given)
     return TypeError(
         f"{argument} got a {kind.__module__}.{kind.__name__}. It takes {expected}, imported from `rankcall.utils`."

@@ -20,4 +20,4 @@ def choose_strategy(
         from rankcall.train.strategies.fsdp import FSDPStrategy
 
         return FSDPStrategy(state, precision)
-    return DDPStrategy(state, precision, handlers.ddp) if state.use_distributed else Strategy(state, precision)
+    return DDPStrategy(state, precision, handlers) if state.use_distributed else Strategy(state, precision)

@@ -58,7 +58,7 @@ class Strategy:
             loss = loss / batches_per_step
         if self.precision.scaler is not None:
             loss = self.precision.scaler.scale(loss)
-        loss.backward(**kwargs)
+        loss.backward(**kwargs)  # type: ignore[no-untyped-call]
 
     def clip_grad_norm(self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> Any:
         if max_norm == float("inf"):  # Only the norm is wanted, and inf / inf would spoil the gradients.

@@ -10,9 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankcall.train import environment, models
 from rankcall.train.errors import ModelMismatchError, warn
+from rankcall.train.forwarding import Forwarded
 from rankcall.train.group import from_all_ranks
 from rankcall.train.precision import Precision
 from rankcall.train.settings.enums import DDPCommunicationHookType
+from rankcall.train.settings.handlers import Handlers
 from rankcall.train.settings.options import DistributedDataParallelKwargs
 from rankcall.train.state import AcceleratorState
 from rankcall.train.strategies.base import Strategy
@@ -22,9 +24,11 @@ from rankcall.train.watchdog import is_watched
 class DDPStrategy(Strategy):
     """torch's DistributedDataParallel."""
 
-    def __init__(self, state: AcceleratorState, precision: Precision, options: DistributedDataParallelKwargs) -> None:
+    options = Forwarded[DistributedDataParallelKwargs]("handlers", "ddp")
+
+    def __init__(self, state: AcceleratorState, precision: Precision, handlers: Handlers) -> None:
         super().__init__(state, precision)
-        self.options = options
+        self.handlers = handlers
 
     def distribute(self, model: nn.Module) -> nn.Module:
         if _find_ddp(model) or not any(parameter.requires_grad for parameter in model.parameters()):
@@ -69,8 +73,11 @@ class DDPStrategy(Strategy):
         ddp = _find_ddp(model)
         return nullcontext() if ddp is None else ddp.no_sync()
 
-    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
-        return Join(list(joinables))
+    @contextmanager
+    def join(self, joinables: Sequence[Any]) -> Iterator[None]:
+        with Join(list(joinables)):
+            yield
+        Join(list(joinables), enable=False)  # Or DDP would go on announcing each forward pass to the other ranks.
 
 
 def _compare_across_ranks(model: nn.Module) -> None:

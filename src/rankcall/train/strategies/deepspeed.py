@@ -27,7 +27,7 @@ deepspeed = require("deepspeed", "ZeRO")
 class EngineOptimizer(AcceleratedOptimizer):
     """The engine steps and clears the gradients inside `backward`, so there is nothing left to do here."""
 
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is not None:
             raise UnsupportedError("DeepSpeed steps inside `backward`, so it cannot call an optimizer's closure.")
 
@@ -89,15 +89,15 @@ class DeepSpeedStrategy(Strategy):
             )
         if self.engine is not None:
             refused.refuse("a second trained model under DeepSpeed", refused.ONE_ENGINE)
-        self._start_engine(model, optimizer, scheduler, prepared)
-        replaced = {id(model): self.engine}
+        engine = self.engine = self._start_engine(model, optimizer, scheduler, prepared)
+        replaced = {id(model): engine}
         if optimizer is not None:
-            replaced[id(optimizer)] = EngineOptimizer(self.engine.optimizer)
+            replaced[id(optimizer)] = EngineOptimizer(engine.optimizer)
         if _is_engine_scheduler(scheduler):
-            replaced[id(scheduler)] = EngineScheduler(self.engine.lr_scheduler, [])
+            replaced[id(scheduler)] = EngineScheduler(engine.lr_scheduler, [])
         return [replaced.get(id(value), value) for value in objects]
 
-    def _start_engine(self, model: nn.Module, optimizer: Any, scheduler: Any, prepared: Prepared) -> None:
+    def _start_engine(self, model: nn.Module, optimizer: Any, scheduler: Any, prepared: Prepared) -> Any:
         config = self.plugin.hf_ds_config
         deepspeed_config.check_roles(config.config, optimizer, scheduler)
         self._settle_accumulation()
@@ -112,7 +112,7 @@ class DeepSpeedStrategy(Strategy):
             config.config["zero_allow_untested_optimizer"] = True
         if _is_engine_scheduler(scheduler):
             arguments["lr_scheduler"] = getattr(scheduler, "lr_scheduler_callable", scheduler)
-        self.engine = self._initialize(model, config, **arguments)
+        return self._initialize(model, config, **arguments)
 
     def _settle_accumulation(self) -> None:
         steps, asked = self.plugin.get_value("gradient_accumulation_steps", AUTO), self.gradients.num_steps
@@ -166,7 +166,7 @@ class DeepSpeedStrategy(Strategy):
 
     def prepare_model(self, model: nn.Module, place: bool, train: bool) -> nn.Module:
         """A model without an optimizer only runs forward: partitioned under ZeRO-3, whole otherwise."""
-        if isinstance(model, deepspeed.DeepSpeedEngine):
+        if models.is_instance(model, "deepspeed", "DeepSpeedEngine"):
             return model
         config = HfDeepSpeedConfig(self.plugin.hf_ds_config)
         for key in ("optimizer", "scheduler", "train_batch_size", "gradient_clipping"):

@@ -86,7 +86,9 @@ class FSDPStrategy(Strategy):
         values = given if isinstance(given, dict) else vars(given)  # FSDP1's MixedPrecision
         if values.get("buffer_dtype") not in (None, torch.float32):
             warn("buffer_dtype has no effect: rankcall runs FSDP2, which leaves buffers as they are.")
-        return fsdp.MixedPrecisionPolicy(*(values.get(f"{kind}_dtype") for kind in ("param", "reduce", "output")))
+        return fsdp.MixedPrecisionPolicy(
+            values.get("param_dtype"), values.get("reduce_dtype"), values.get("output_dtype")
+        )
 
     def _offload_policy(self) -> fsdp.OffloadPolicy:
         if isinstance(self.plugin.cpu_offload, fsdp.OffloadPolicy):
@@ -123,8 +125,8 @@ class FSDPStrategy(Strategy):
         for tensor in whole:
             if tensor.is_meta:
                 blank = torch.empty_like(tensor, device=self.state.device)
-                is_parameter = isinstance(tensor, nn.Parameter)
-                torch.utils.swap_tensors(tensor, nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank)
+                blank = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+                torch.utils.swap_tensors(tensor, blank)  # type: ignore[no-untyped-call]
             tensor.data = tensor.data.to(self.state.device).contiguous()
             if from_rank_0:
                 dist.broadcast(tensor.data, src=0)
