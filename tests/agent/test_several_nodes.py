@@ -39,6 +39,7 @@ def test_each_waiting_node_says_for_whom_and_where(bench):
     assert f"127.0.0.1:{bench.port}" in seen["summary"]
     assert "refused" in seen["evidence"][0]
     assert "--master_port" in seen["evidence"][1]
+    assert "this host's own, but its node rank is 1 (--node_rank)" in seen["evidence"][2]
     main = bench.node(0, nodes=3)
     for run in (main, worker):
         until(lambda run=run: f"waiting for node 2 to join at 127.0.0.1:{bench.port}" in run.stderr)

@@ -69,6 +69,13 @@ def test_only_garbage_out_of_a_collective_suggests_corruption(kind, function, co
     assert cause_of(failed(0, Raised(kind, "", [Frame(TORCH.file, 1, function), SCRIPT]))).code is code
 
 
+def test_lone_rank_that_vanished_under_another_launcher_is_a_suspect_and_two_are_not():
+    gone = [RankView(rank=rank, host="gpu-0", pid=100 + rank, ending=Ending()) for rank in (1, 2)]
+    cause = cause_of(failed(0, RESET), gone[0])
+    assert (cause.code, cause.certainty, cause.ranks) == (Code.RANK_KILLED, Certainty.LIKELY, [1])
+    assert cause_of(failed(0, RESET), *gone).code is Code.CAUSE_UNKNOWN
+
+
 def test_absurd_length_from_an_object_gather_is_not_a_lack_of_memory():
     stack = [Frame(TORCH.file, 1, "all_gather_object"), SCRIPT]
     for size, code in [("more than 1EB memory", Code.DATA_CORRUPTED), ("2.00 GiB", Code.GPU_OUT_OF_MEMORY)]:

@@ -64,6 +64,7 @@ class Joiner:
         self.listener: socket.socket | None = None
         self._tasks = Tasks()
         self._result: asyncio.Future[Membership | Finding] = asyncio.get_running_loop().create_future()
+        self._own_address = False  # The main address is on one of this host's interfaces.
         self._at_home = False  # The main address is known to lead to this agent.
         self._seen = NOT_RESOLVED_YET
         self._waiting: Waiting | None = None
@@ -121,7 +122,8 @@ class Joiner:
                     self._seen = Dialled("dropped")  # Until the first try says otherwise.
                 if node_rank is None and not self.coordinator:
                     self._host(must=False)
-                self._at_home = bool(self.coordinator) and any(map(sockets.is_local, addresses))
+                self._own_address = any(map(sockets.is_local, addresses))
+                self._at_home = bool(self.coordinator) and self._own_address
                 if not self._at_home and self._shape.nodes.value > 1:
                     await self._dial(addresses)
             except dial.NoAnswer as error:
@@ -223,4 +225,4 @@ class Joiner:
             return self._waiting.reason
         if self._shape.node_rank.value == 0:
             return joining.not_local(self._card, self._seen, ports.own_addresses())
-        return joining.unreachable(self._card, self._seen)
+        return joining.unreachable(self._card, self._seen, self._own_address)

@@ -34,14 +34,15 @@ _RESULTS = {
 }
 
 
-def unreachable(card: Card, seen: Dialled) -> Finding:
-    """For a node that has not got through to the coordinator."""
+def unreachable(card: Card, seen: Dialled, own_address: bool) -> Finding:
+    """For a node that has not got through to the coordinator. `own_address`: the main address is this host's."""
     if seen.result == "unresolved":
         return _unresolvable(card, seen)
     meaning, fix = _RESULTS[seen.result]
     evidence = [meaning, quote_meeting_point(card)]
-    if card.shape.main_address.value in ("127.0.0.1", "::1", "localhost"):
-        evidence.append("That address is this host itself, which is right only if the main node runs here too.")
+    if own_address and card.shape.node_rank.value:
+        evidence.append(f"That address is this host's own, but its node rank is {card.shape.node_rank}.")
+        fix = f"If this host is the main node, give it rank 0; if not, give it the main node's address. {fix}"
     return Finding(
         code=Code.MAIN_UNREACHABLE,
         summary=f"{card.host} cannot reach the main node at {meeting_point(card.shape)}",

@@ -9,7 +9,7 @@ from rankcall.diagnose.lines import locations
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Severity
-from rankcall.model.ranks import RankView, Scene
+from rankcall.model.ranks import Ending, RankView, Scene
 
 
 def weigh(scene: Scene, order: Sequence[int] = ()) -> Finding:
@@ -24,6 +24,7 @@ def weigh(scene: Scene, order: Sequence[int] = ()) -> Finding:
         or _own_fault(culprits, scene)
         or _broken_path(bystanders, scene)
         or _lost_node(scene)
+        or _vanished(scene)
         or _unknown(bystanders, scene)
     )
     if cause.code is not Code.CAUSE_UNKNOWN and (others := felt_it - set(cause.ranks)):
@@ -66,6 +67,21 @@ def _lost_node(scene: Scene) -> Finding | None:
         ranks=[rank for absence in lost for rank in absence.ranks],
         evidence=[f"The launcher there {how}."],
         fix="Look at that host: a reboot, a preemption, a killed container or a broken network.",
+    )
+
+
+def _vanished(scene: Scene) -> Finding | None:
+    """Under `watch` exit statuses are the other launcher's. It kills ranks too, so only a lone one is a suspect."""
+    silent = [view for view in scene.ranks if view.pid and view.ending == Ending() and not view.leaving]
+    if len(silent) != 1:
+        return None
+    return Finding(
+        code=Code.RANK_KILLED,
+        certainty=Certainty.LIKELY,
+        summary=f"rank {silent[0].rank} on {silent[0].host} ended without a word, as after SIGKILL",
+        nodes=[silent[0].host],
+        ranks=[silent[0].rank],
+        fix="Its launcher's output gives the signal or status. `dmesg -T` shows the kernel's kills.",
     )
 
 
