@@ -2,8 +2,9 @@
 
 from rankcall.agent.launcher import Launcher
 from rankcall.cli.launch import start
+from rankcall.diagnose.ledger import fails_check
 from rankcall.diagnose.paths import is_broken_path
-from rankcall.model.finding import Finding, Severity
+from rankcall.model.finding import Finding
 from rankcall.report.checks import table
 
 
@@ -12,10 +13,8 @@ async def check(launcher: Launcher) -> Finding | None:
     await launcher.part()
     checks = launcher.journal.report.checks
     print(table(checks), end="", flush=True)
-    if all(row.result != "failed" for row in checks):
-        return None
-    warnings = [finding for finding in launcher.journal.notices if finding.severity is Severity.WARNING]
-    return next(filter(is_broken_path, warnings), next(iter(warnings), None))
+    failures = list(filter(fails_check, launcher.journal.notices))
+    return next(filter(is_broken_path, failures), next(iter(failures), None))
 
 
 def main(argv: list[str]) -> int:

@@ -76,17 +76,29 @@ SIGNS = (
     Sign(Code.SHM_TOO_SMALL, rf"{_WORKER_BUS_ERROR}|Error while creating shared memory segment", Certainty.LIKELY),
     # A mapped file that has been cut short gives SIGBUS too.
     Sign(Code.SHM_TOO_SMALL, r"^Killed by SIGBUS", Certainty.LIKELY, unless=Clue.SHM_ROOMY),
-    Sign(Code.SHM_TOO_SMALL, r"worker \(pid\(s\) [\d, ]+\) exited unexpectedly", Certainty.LIKELY, Clue.SHM_SHORT, Clue.OOM_NEARBY),
+    Sign(
+        Code.SHM_TOO_SMALL,
+        r"worker \(pid\(s\) [\d, ]+\) exited unexpectedly",
+        Certainty.LIKELY,
+        Clue.SHM_SHORT,
+        Clue.OOM_NEARBY,
+    ),
     Sign(Code.DISK_FULL, rf"{_NO_SPACE}|Disk quota exceeded"),
     Sign(Code.DISK_FULL, r"PytorchStreamWriter failed writing|unexpected pos \d+ vs", needs=Clue.DISK_SHORT),
     Sign(Code.DISK_FULL, r"PytorchStreamWriter failed writing file", Certainty.LIKELY),
     Sign(Code.GPU_OUT_OF_MEMORY, r"\b(?:CUDA|HIP|XPU)(?: error:)? out of memory|Cuda failure (?:2 )?'out of memory'"),
     Sign(Code.GPU_OUT_OF_MEMORY, r"CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED", Certainty.LIKELY),
-    Sign(Code.MEMLOCK_TOO_LOW, r"Call to ibv_(?:reg_mr|create_[cq][qp])\w* failed.*Cannot allocate memory", Certainty.LIKELY),
+    Sign(
+        Code.MEMLOCK_TOO_LOW,
+        r"Call to ibv_(?:reg_mr|create_[cq][qp])\w* failed.*Cannot allocate memory",
+        Certainty.LIKELY,
+    ),
     Sign(Code.HOST_OUT_OF_MEMORY, _KILLED, needs=Clue.OOM_VICTIM),
     Sign(Code.HOST_OUT_OF_MEMORY, rf"{_KILLED}|\) exited unexpectedly", Certainty.LIKELY, needs=Clue.OOM_NEARBY),
     Sign(Code.HOST_OUT_OF_MEMORY, r"Detected \d+ oom[-_]kill event|OOMKilled|[Oo]ut of memory: Kill(?:ed)? process"),
-    Sign(Code.HOST_OUT_OF_MEMORY, r"^(?:[\w.]+\._Array)?MemoryError\b|DefaultCPUAllocator: (?:can't allocate|not enough)"),
+    Sign(
+        Code.HOST_OUT_OF_MEMORY, r"^(?:[\w.]+\._Array)?MemoryError\b|DefaultCPUAllocator: (?:can't allocate|not enough)"
+    ),
     Sign(Code.HOST_OUT_OF_MEMORY, r"std::bad_alloc|\[Errno 12\] Cannot allocate memory", Certainty.LIKELY),
     Sign(Code.GPU_DUPLICATE, r"Duplicate GPU detected|Multiple Ranks are using the same GPU"),
     Sign(Code.GPU_UNAVAILABLE, r"invalid device ordinal|No CUDA GPUs are available|no CUDA-capable device is detected"),
@@ -98,7 +110,7 @@ SIGNS = (
     Sign(Code.VERSION_MISMATCH, r"Mismatched NCCL version detected"),
     Sign(Code.RDMA_FAULT, r"Call to ibv_\w+(?:\(\))? failed|NET/IB ?: .*incompatible", Certainty.LIKELY),
     Sign(Code.WRONG_INTERFACE, r"Unable to find address for: |Bootstrap : no socket interface found"),
-)  # fmt: skip
+)
 
 _SHELL_STATUSES = {135: "SIGBUS", 137: "SIGKILL"}  # How a wrapping shell reports its child's signal.
 

@@ -1,0 +1,61 @@
+"""One rank's course through the stages."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from . import collectives, links, training
+from .bench import Bench, Corrupted, Skipped
+
+
+def start(bench: Bench) -> str:
+    bench.take_device()
+    # The agent keeps the deadlines, so that it can look at the ranks while they still wait.
+    dist.init_process_group(bench.backend, timeout=timedelta(minutes=30))
+    if (dist.get_rank(), dist.get_world_size()) != (bench.rank, bench.world):
+        raise RuntimeError(
+            f"rank {bench.rank} of {bench.world} came up as {dist.get_rank()} of {dist.get_world_size()}"
+        )
+    bench.barrier()
+    return bench.backend
+
+
+def finish(bench: Bench) -> str:
+    bench.barrier()
+    dist.destroy_process_group()
+    return ""
+
+
+STAGES = {
+    "start": start,
+    **collectives.STAGES,
+    "sweep": collectives.sweep,
+    "links": links.in_one_group,
+    "pairs": links.each_alone,
+    "training": training.train,
+    "finish": finish,
+}
+
+
+def main(folder: str) -> None:
+    with open(os.path.join(folder, "orders.json")) as file:
+        bench = Bench(folder, json.load(file))
+    torch.set_num_threads(1)
+    for name in bench.orders["stages"]:
+        bench.tell(stage=name)
+        try:
+            bench.tell(stage=name, result="passed", reason=STAGES[name](bench))
+        except Skipped as skipped:
+            bench.tell(stage=name, result="skipped", reason=str(skipped))
+        except Exception as error:
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+            bench.tell(stage=name, result="failed", reason=reason, corrupted=isinstance(error, Corrupted))
+            # The agent shows the one error that matters. A traceback from each rank would bury it.
+            sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+            raise
