@@ -1,7 +1,7 @@
 """Whether a node's GPUs fit its ranks."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from rankcall.diagnose import remedies
 from rankcall.diagnose.risks import risk
@@ -28,13 +28,19 @@ def gpus(facts: GpuFacts | None, request: Request, ranks: int, environ: Mapping[
     if any(gpu.mig for gpu in facts.visible):
         return not_checked("MIG is on")
     findings = [
-        *_count(facts, request, ranks, environ.get("CUDA_VISIBLE_DEVICES")),
+        *_count(facts, request, request.share.count if request.share else ranks, environ.get("CUDA_VISIBLE_DEVICES")),
         *_old_driver(facts, cuda),
-        *_taken(facts, ranks),
+        *_taken(in_use(facts, request, ranks)),
     ]
     names = Counter(gpu.name for gpu in facts.visible)
     visible = ", ".join(f"{count} x {name}" for name, count in names.items()) or "none"
     return Result(f"{visible} for {words.counted(ranks, 'rank')}; driver {facts.driver}", findings)
+
+
+def in_use(facts: GpuFacts, request: Request, ranks: int) -> Sequence[Gpu]:
+    """The GPUs of this agent's ranks. A scheduler may start an agent for each GPU, all of which see every GPU."""
+    first = request.share.index if request.share else 0
+    return facts.visible[first : first + ranks]
 
 
 def _count(facts: GpuFacts, request: Request, ranks: int, wanted: str | None) -> Iterator[Finding]:
@@ -78,8 +84,8 @@ def _old_driver(facts: GpuFacts, cuda: str) -> Iterator[Finding]:
         yield risk(Code.GPU_UNAVAILABLE, "the GPU driver is too old for torch", evidence, fix, likely=True)
 
 
-def _taken(facts: GpuFacts, ranks: int) -> Iterator[Finding]:
-    if evidence := [f"GPU {gpu.index} {why}." for gpu in facts.visible[:ranks] if (why := _why_taken(gpu))]:
+def _taken(used: Sequence[Gpu]) -> Iterator[Finding]:
+    if evidence := [f"GPU {gpu.index} {why}." for gpu in used if (why := _why_taken(gpu))]:
         fix = "See `nvidia-smi`. End the other process, or choose free GPUs with CUDA_VISIBLE_DEVICES."
         yield risk(Code.GPU_UNAVAILABLE, "a GPU of this job is taken", evidence, fix, likely=True)
 

@@ -5,13 +5,13 @@ A one-node job on CPU is the commonest and must start at once, so what it does n
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from rankcall.collect import host, nccl, stale
 from rankcall.collect.gpus import query_gpus
 from rankcall.diagnose import gpus, risks, variables
-from rankcall.model.gpus import GpuFacts
+from rankcall.model.gpus import Gpu, GpuFacts
 from rankcall.model.hosts import Result, Traits, not_checked
 from rankcall.model.network import Advert, Offer
 from rankcall.model.plan import Plan
@@ -87,13 +87,16 @@ class Survey:
             self._versions = await ask(lambda: versions(self._request.python.value, self._environ), PATIENCE)
         known = self._versions or {}
         results = {"GPUs": gpus.gpus(self._gpus, self._request, self._ranks, self._environ, known.get("CUDA", ""))}
-        if self._gpus and len(used := self._gpus.visible[: self._ranks]) > 1:
+        if len(used := self._gpus_in_use()) > 1:
             from rankcall.collect.pci import pci_facts
 
             results["PCI"] = gpus.peer_to_peer(await ask(lambda: pci_facts([gpu.bus_id for gpu in used])))
         if self.uses_nccl and not self._alone:
             results["RDMA"] = await ask(lambda: self._rdma(known.get("NCCL", ""))) or NO_ANSWER
         return results
+
+    def _gpus_in_use(self) -> Sequence[Gpu]:
+        return gpus.in_use(self._gpus, self._request, self._ranks) if self._gpus else []
 
     def _rdma(self, version: str) -> Result:
         from rankcall.diagnose.rdma import ports_in_use, rdma
@@ -137,6 +140,6 @@ class Survey:
             program=program_digest(program) if program else "",
             arguments={digest(flag, salt): digest(value, salt) for flag, value in given.items()} if program else None,
             settings=settings_to_compare(self._settings),
-            gpus=[gpu.uuid for gpu in self._gpus.visible[: self._ranks]] if self._gpus else [],
+            gpus=[gpu.uuid for gpu in self._gpus_in_use()],
             fabric=self._fabric,
         )
