@@ -1,0 +1,115 @@
+"""The soak's healthy jobs, for two ranks. In each, the rank SOAK_RANK may lag for SOAK_PAUSE seconds."""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from common import LAB, RANK, WORLD, main, network, train
+from torch.nn.parallel import DistributedDataParallel as Model
+
+PAUSE = float(os.environ["SOAK_PAUSE"])
+LAGGARD = int(os.environ["SOAK_RANK"])
+
+
+class Samples(torch.utils.data.Dataset):
+    """One sample of the lagging rank is slow to fetch, as from a cold network disk."""
+
+    def __len__(self) -> int:
+        return 32
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        time.sleep(PAUSE if (RANK, index) == (LAGGARD, 17) else 0)
+        return {"inputs": torch.randn(64)}
+
+
+class Regression(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = network()
+
+    def forward(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"loss": self.network(inputs).square().mean()}
+
+
+def ddp(model: Model) -> None:
+    train(model, 40)
+
+
+late_node = slow_start = ddp
+
+
+def long_save(model: Model) -> None:
+    until = time.monotonic() + PAUSE
+    while RANK == LAGGARD and time.monotonic() < until:
+        with open("checkpoint.pt", "wb") as file:
+            torch.save(model.state_dict(), file)
+            os.fsync(file)
+        time.sleep(0.2)
+    dist.barrier()
+    train(model, 5)
+
+
+def pdb(model: Model) -> None:
+    """The soak types `continue` at the launcher's standard input."""
+    if RANK == LAGGARD:
+        breakpoint()
+    train(model, 5)
+
+
+def loads(model: Model, start_method: str, workers: int) -> None:
+    for batch in torch.utils.data.DataLoader(Samples(), 4, num_workers=workers, multiprocessing_context=start_method):
+        model(batch["inputs"]).square().mean().backward()
+
+
+def fork_loader(model: Model) -> None:
+    loads(model, "fork", workers=2)
+
+
+def spawn_loader(model: Model) -> None:
+    loads(model, "spawn", workers=1)
+
+
+def fsdp2(model: Model) -> None:
+    from torch.distributed import checkpoint, device_mesh, fsdp
+
+    sharded, mesh = network(), device_mesh.init_device_mesh("cpu", (WORLD,))
+    for unit in (sharded[0], sharded):
+        fsdp.fully_shard(unit, mesh=mesh)
+    for batch in torch.utils.data.DataLoader(Samples(), 4):
+        sharded(batch["inputs"]).square().mean().backward()
+    checkpoint.save(sharded.state_dict(), checkpoint_id=LAB / "checkpoint")
+
+
+def torch_compile(model: Model) -> None:
+    compiled = torch.compile(Model(Regression()))  # Dynamo would skip a model made of torch's own modules alone.
+    for _ in range(10):
+        compiled(torch.randn(8, 64))["loss"].backward()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def trainer(model: Model) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    settings = TrainingArguments(
+        str(LAB / "checkpoint"), per_device_train_batch_size=4, save_steps=5, use_cpu=True, report_to="none"
+    )
+    assert settings.world_size == WORLD
+    Trainer(model=Regression(), args=settings, train_dataset=Samples()).train()
+
+
+def deepspeed(model: Model) -> None:
+    import deepspeed
+
+    module = Regression()
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_000}}
+    engine = deepspeed.initialize(model=module, optimizer=torch.optim.AdamW(module.parameters()), config=config)[0]
+    for batch in torch.utils.data.DataLoader(Samples(), 4):
+        engine.backward(engine(**batch)["loss"])
+        engine.step()
+    engine.save_checkpoint(LAB / "checkpoint")
+
+
+if __name__ == "__main__":
+    time.sleep(PAUSE if (RANK, os.environ["SOAK_KIND"]) == (LAGGARD, "slow_start") else 0)
+    main(globals())
