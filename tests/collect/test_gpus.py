@@ -2,8 +2,8 @@ import os
 import subprocess
 
 import pytest
-
 from fake_nvml import DRIVER_MISMATCH, EXCLUSIVE, GIB, GPU_IS_LOST, Card, bus_id, fake_nvml, uuid
+
 from rankcall.collect import gpus
 from rankcall.collect.gpus import query_gpus
 
