@@ -133,6 +133,28 @@ async def test_an_exception_is_kept_behind_a_shell_a_replaced_hook_and_an_exit(n
         assert (await node.finish(process, rank)).raised.type == "KeyError"
 
 
+@pytest.mark.parametrize("python", [sys.executable, *OLDEST, *NEWEST])
+def test_an_exit_that_was_caught_is_not_the_ranks_ending(tmp_path, python):
+    source = """import sys, torch
+try:
+    try:
+        raise KeyError
+    except KeyError:
+        sys.exit(2)
+except SystemExit:
+    pass
+"""
+
+    async def main():
+        async with opened(tmp_path) as node:
+            caught = await node.finish(node.start(source, 0, [python]))
+            return caught, await node.finish(node.start(f"{source}exit(3)", 1, [python]), 1)
+
+    caught, exited = asyncio.run(main())
+    assert (caught.raised, caught.leaving, list(caught.stack)) == (None, True, [])
+    assert (exited.raised, exited.stack[0].text) == (None, "exit(3)")
+
+
 @on_a_node
 async def test_a_python_without_torch_loads_almost_nothing_and_the_hidden_sitecustomize_still_runs(node):
     (node.folder / "site").mkdir()
@@ -142,7 +164,7 @@ async def test_a_python_without_torch_loads_almost_nothing_and_the_hidden_sitecu
     env = {"PYTHONPATH": str(node.folder / "site")}
     plain = subprocess.check_output([sys.executable, str(node.folder / "job0.py")], env=env, text=True)
     added = set(probed.communicate()[0].split()) ^ set(plain.split())
-    assert added <= {"_rankcall_probe", "_rankcall_probe.early", "faulthandler", "__future__"}
+    assert added <= {"_rankcall_probe", "_rankcall_probe.early", "atexit", "faulthandler", "__future__"}
 
 
 @on_a_node

@@ -159,16 +159,15 @@ def test_an_exception_that_led_into_a_collective_is_shown(tmp_path):
     assert "Rank 1: it is handling KeyError: 1." in cause.evidence
 
 
-def test_in_accelerates_debug_mode_the_odd_rank_is_named_instead_of_all_that_raise(tmp_path):
-    source = """
-        import accelerate
-        accelerate.Accelerator(cpu=True).gather(torch.ones(2 if RANK == 1 else 3))  # blame
+@pytest.mark.parametrize("library", ["accelerate", "rankcall"])
+def test_in_debug_mode_the_odd_rank_is_named_instead_of_all_that_raise(tmp_path, library):
+    source = f"""
+        from {library} import Accelerator
+        Accelerator(cpu=True).gather(torch.ones(2 if RANK == 1 else 3))  # blame
     """
     outcome = run(tmp_path, source, env={"ACCELERATE_DEBUG_MODE": "1", "LOCAL_WORLD_SIZE": "3"})
-    assert outcome.cause.summary == "`gather` got different shapes: rank 1 gave [2] while ranks 0, 2 gave [3]", (
-        outcome.log
-    )
-    assert outcome.lines(outcome.cause) == outcome.marked()
+    assert outcome.cause.summary.startswith("`gather` got different data: rank 1 gave"), outcome.cause
+    assert (outcome.cause.ranks, outcome.lines(outcome.cause)) == ([1], outcome.marked())
 
 
 def test_a_mismatch_that_returns_wrong_values_is_a_warning(tmp_path):

@@ -87,8 +87,8 @@ class View(Message, frozen=True):
     failure: Failure | None = None
     last_words: Sequence[str] = ()
     leaving: bool = False
-    status: int = 0  # What it gave to `sys.exit`,
-    stack: Sequence[Frame] = ()  # and where.
+    status: int | None = None  # What it will exit with, if that is known.
+    stack: Sequence[Frame] = ()  # Of its `sys.exit`.
 
 
 _decode = msgspec.json.Decoder(Hello | Torch | Thread | Member | Pulse | Note | View).decode

@@ -1,9 +1,8 @@
 """Looks at ranks from outside: their stack files, their children, their locks. It may block, so it runs in a thread."""
 
-import asyncio
 import contextlib
+import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -14,8 +13,9 @@ from msgspec import structs
 
 from rankcall.agent.probe_slots import SILENT, Outside, Slot
 from rankcall.collect import process
-from rankcall.collect.process_stacks import Dump, ask_for_stack, parse_dump, spy
+from rankcall.collect.process_stacks import ask_for_stack, parse_dump, spy
 from rankcall.model.ranks import Activity, Frame, Helper
+from rankcall.wire.background import first_of, in_thread
 
 T = TypeVar("T")
 
@@ -24,29 +24,18 @@ WRITING_TIME = 0.1  # Seconds for a process to write its stack.
 SPY_TIME = 0.4
 
 
-async def within(seconds: float, work: Callable[[], T], otherwise: T) -> T:
-    """Runs blocking work in a thread that nobody has to join: a read from a dead file server never returns."""
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[T] = loop.create_future()
-
-    def run() -> None:
-        result = otherwise
-        try:
-            result = work()
-        finally:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(done.set_result, result)
-
-    threading.Thread(target=run, daemon=True).start()
-    await asyncio.wait([done], timeout=seconds)
-    return done.result() if done.done() else otherwise
+async def within(seconds: float, work: Callable[[], T]) -> T | None:
+    """The result of blocking work, or None if it is late: a read from a dead file server never returns."""
+    done = in_thread(work)
+    await first_of(done, timeout=seconds)
+    return None if done.cancel() else done.result()
 
 
 class StackFiles:
     """Each Python of the job has faulthandler write to `<pid>.stack` in the hub's folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
+        self.folder = Path(os.devnull)  # Until the hub has a folder.
 
     def size(self, pid: int) -> int | None:
         with contextlib.suppress(OSError):
@@ -59,9 +48,10 @@ class StackFiles:
             return file.read().decode(errors="replace")
         return ""
 
-    def crash(self, pid: int) -> Dump | None:
-        text = self.text(pid)
-        return parse_dump(text) if "Fatal Python error" in text else None
+    def read_crash(self, slot: Slot) -> None:
+        text = self.text(slot.peer.own_pid if slot.peer else slot.root)
+        if "Fatal Python error" in text:
+            slot.crash = parse_dump(text)
 
     def discard(self, pid: int) -> None:
         """Removes an ended process's file, after printing a fatal signal's stack for a user who had asked for it."""

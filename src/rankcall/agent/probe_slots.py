@@ -72,13 +72,19 @@ class Slot:
         """Whether its Python has run to the end. `raise SystemExit(3)` looks the same until the process has exited."""
         if self.peer is None or not (self.last and self.last.leaving):
             return False
-        return bool(self.ending or self.last.stack) or time.monotonic() - self.peer.heard_at >= EXIT_TIME
+        return (
+            self.ending is not None
+            or self.last.status is not None
+            or time.monotonic() - self.peer.heard_at >= EXIT_TIME
+        )
 
     def is_ending(self) -> bool:
         """Whether the next moment may show how it ends. Other ranks feel a rank leave before its exit is known."""
         if self.ending or self.peer is None or (self.last and self.last.raised):
             return False
         if self.last or not self.peer.open:
+            if self.last and self.last.status is not None and self.peer.pid == self.root:
+                return False
             return time.monotonic() - self.peer.heard_at < SILENT
         groups = self.peer.answer.groups  # As after `finally: destroy_process_group()`.
         return bool(groups) and all(group.closed for group in groups) and time.monotonic() - self.moved_at < SILENT
@@ -116,13 +122,13 @@ class Slot:
             return Ending(signal=name)
         if self.last and self.last.raised:
             return Ending(self.last.status or 1)
-        return Ending(self.last.status) if self.last and self.last.leaving else Ending()
+        return Ending(self.last.status or 0) if self.last and self.last.leaving else Ending()
 
     def pulse(self) -> Pulse:
         stopped = bool(self.usages and self.usages[-1].stopped and not self.ending)
         if self.peer is None:
             return Pulse(self.rank, gone=self.ending is not None, stopped=stopped)
-        own, gone = self.peer.pulse, bool(self.ending or (self.has_left and self.pid == self.peer.pid))
+        own, gone = self.peer.pulse, bool(self.ending or (self.has_left and self.peer.pid == self.root))
         waited = round(time.monotonic() - self.peer.changed_at, 1) if self.waiting else 0
         moves = self.earlier_moves + own.moves
         return Pulse(self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited)
@@ -135,12 +141,13 @@ class Slot:
         known = told or (answer if unmoved else View(interfaces=answer.interfaces))
         failure = known.failure or Failure(known.label, known.model, known.phase, known.step)
         groups = [structs.replace(group, life=f"{self.generation}.{group.life}") for group in known.groups]
+        is_root = self.peer is not None and self.peer.pid == self.root
         mute = self.peer is not None and self.peer.open and self.silent and told is None
         holds_gil = mute and activity != "stopped" and bool(outside.stack)
         return RankView(
             rank=self.rank,
             host=host,
-            ending=self.ending or (Ending(known.status) if known.status and self.pid == self.root else None),
+            ending=self.ending or (Ending(known.status) if known.status is not None and is_root else None),
             raised=known.raised,
             stack=self._stack(told) or outside.stack,
             last_words=[*([self.crash.fatal] if self.crash else ()), *known.last_words],

@@ -12,14 +12,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import structs
-
 from rankcall.agent import probe_messages as messages
+from rankcall.agent.probe_looks import Looker
 from rankcall.agent.probe_messages import Peer
-from rankcall.agent.probe_outside import StackFiles, lock_notes, observe, within
-from rankcall.agent.probe_slots import Outside, Slot
+from rankcall.agent.probe_outside import StackFiles, within
+from rankcall.agent.probe_slots import Slot
 from rankcall.agent.probe_text import Polisher
-from rankcall.collect import process, process_ras
+from rankcall.collect import process
 from rankcall.diagnose import probe_notes
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import Ending, Pulse, RankView
@@ -27,12 +26,9 @@ from rankcall.model.request import Options
 
 BOOT = str(Path(__file__).parent.parent / "probe" / "boot")
 LONGEST_FOLDER = 70  # With our own names, a socket's path must fit in 104 bytes (108 on Linux).
-ANSWER_TIME = 0.7  # Seconds for a probe to answer a look,
-FINISHING_TIME = 0.12  # and for each of the two steps that follow.
 PRINTING_TIME = 0.1  # torch holds back a traceback until our hook has returned.
 UPKEEP_PERIOD = 0.5
 SWEEP_EVERY = 20  # Periods.
-RAS_AFTER = 3.0  # Seconds without a move.
 ABORT_TIME = 3.0  # Seconds that the probe's last word may delay an abort.
 
 
@@ -61,19 +57,14 @@ class ProbeHub:
         self.options = options
         self.listener = listener
         self.folder: Path | None = None  # None until opened, and where no folder can be made.
-        self._files = StackFiles(Path(os.devnull))
+        self._files = StackFiles()
         self._server: socket.socket | None = None
         self._peers: set[Peer] = set()
         self._slots: dict[int, Slot] = {}
         self._job = (0, "")  # Under `watch`: the attempt, and the port that its ranks meet on.
         self._polisher = Polisher()
-        self._environ: Mapping[str, str] = {}
+        self._looker = Looker(host, self._slots, self._files, self._polisher)
         self._told: set[object] = set()
-        self._asked = 0
-        self._looking = asyncio.Lock()
-        self._heard = asyncio.Event()
-        self._ras: list[str] = []
-        self._ras_query: asyncio.Task[None] | None = None
         self._upkeep: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -85,7 +76,7 @@ class ProbeHub:
             return
         try:
             self.folder = _private_folder()
-            self._files = StackFiles(self.folder)
+            self._files.folder = self.folder
             self._server = socket.create_server(str(self.folder / "socket"), family=socket.AF_UNIX, backlog=1024)
         except OSError as error:
             self._notice(probe_notes.unwatched(self.host, f"The probe's socket could not be made: {error}"))
@@ -94,7 +85,7 @@ class ProbeHub:
         asyncio.get_running_loop().add_reader(self._server, self._accept)
 
     async def close(self) -> None:
-        for task in filter(None, [self._upkeep, self._ras_query]):
+        for task in filter(None, [self._upkeep, self._looker.ras_query]):
             task.cancel()
         self._drain()
         for peer in list(self._peers):
@@ -110,7 +101,7 @@ class ProbeHub:
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, with what loads the probe."""
         self._polisher.hide(env)
-        self._environ = env
+        self._looker.environ = env
         if self._server is None:
             return dict(env)
         path = env.get("PYTHONPATH")  # An empty entry would stand for the working folder.
@@ -127,9 +118,9 @@ class ProbeHub:
     def ended(self, rank: int, ending: Ending) -> None:
         self._drain()
         if slot := self._slots.get(rank):
-            self._read_crash(slot)
+            self._files.read_crash(slot)
             slot.ending = ending
-        self._heard.set()
+        self._looker.heard.set()
 
     def pids(self) -> dict[int, int]:
         """The process of each live rank."""
@@ -140,66 +131,8 @@ class ProbeHub:
 
     async def look(self) -> list[RankView]:
         """All that is known of each local rank, within a second."""
-        began = time.monotonic()
-        async with self._looking:  # A look that had to wait for another has that much less time.
-            return await self._look(max(0.1, ANSWER_TIME - (time.monotonic() - began)))
-
-    async def _look(self, seconds: float) -> list[RankView]:
         self._drain()
-        self._asked += 1
-        slots = [(slot, slot.activity()) for _, slot in sorted(self._slots.items())]
-        asked = [slot.peer for slot, activity in slots if slot.peer and activity != "stopped" and not slot.last]
-        for peer in asked:
-            peer.ask(self._asked)
-        free = [(slot, doing) for slot, doing in slots if not slot.ending and (slot.silent or not slot.waiting)]
-        outside: dict[int, Outside] = {}
-        answers = asyncio.create_task(self._await_answers(asked, seconds))
-        if free:
-            outside = await within(seconds, lambda: observe(free, self._files), outside)
-        await answers
-        if outside:
-            outside = await within(FINISHING_TIME, lambda: self._follow_locks(outside), outside)
-        for slot, _ in slots:
-            self._read_crash(slot)
-        views = [slot.view(self.host, self._asked, doing, outside.get(slot.rank, Outside())) for slot, doing in slots]
-        views = self._with_ras(views)
-        patience = max(FINISHING_TIME, ANSWER_TIME - seconds)
-        polished = await within(patience, lambda: [self._polisher.polish(view, True) for view in views], [])
-        return polished or [self._polisher.polish(view, False) for view in views]
-
-    def _with_ras(self, views: list[RankView]) -> list[RankView]:
-        """Adds what NCCL's RAS said during this stall. It takes seconds to answer, so each look asks for the next."""
-        stalled = {view.rank for view in views if "nccl" in view.backends and view.still >= RAS_AFTER}
-        if not stalled:
-            self._ras = []
-        elif self._ras_query is None or self._ras_query.done():
-            self._ras_query = asyncio.create_task(self._ask_ras())
-        notes = [f"NCCL's RAS reports {line}" for line in self._ras]
-        return [structs.replace(view, notes=[*view.notes, *notes]) if view.rank in stalled else view for view in views]
-
-    async def _ask_ras(self) -> None:
-        pids = set(self.pids().values())
-        self._ras = await within(process_ras.PATIENCE, lambda: process_ras.complaints(pids, self._environ), [])
-
-    async def _await_answers(self, peers: list[Peer], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        with contextlib.suppress(asyncio.TimeoutError):
-            while any(map(self._owes_answer, peers)) or any(slot.is_ending() for slot in self._slots.values()):
-                self._heard.clear()
-                await asyncio.wait_for(self._heard.wait(), deadline - time.monotonic())
-
-    def _owes_answer(self, peer: Peer) -> bool:
-        return peer.open and not peer.last and peer.answer.answers != self._asked
-
-    def _follow_locks(self, outside: dict[int, Outside]) -> dict[int, Outside]:
-        slots = list(self._slots.values())
-        ranks_by_pid = {slot.pid: slot.rank for slot in slots}
-        followed = dict(outside)
-        for slot in slots:
-            if seen := outside.get(slot.rank):
-                polled = slot.peer.answer.lock if slot.peer else ""
-                followed[slot.rank] = structs.replace(seen, notes=lock_notes(slot, seen.helpers, polled, ranks_by_pid))
-        return followed
+        return await self._looker.look()
 
     # Hearing the probes.
 
@@ -221,7 +154,7 @@ class ProbeHub:
             self._handle(peer, message)
         if not peer.open:
             self._drop(peer)
-        self._heard.set()
+        self._looker.heard.set()
 
     def _drop(self, peer: Peer) -> None:
         if peer in self._peers:
@@ -332,7 +265,7 @@ class ProbeHub:
             self._drain()
             self._check_roots()
         if slot.peer and (slot.silent or slot.last):
-            self._read_crash(slot)
+            self._files.read_crash(slot)
         if slot.crash and slot.peer and slot.peer.open and slot.claimed and "Abort" in slot.crash.fatal:
             slot.aborted_at = slot.aborted_at or now
             if now - slot.aborted_at >= ABORT_TIME:
@@ -344,19 +277,16 @@ class ProbeHub:
             if not slot.adopted and not slot.ending and process.usage(slot.root, 0) is None:
                 if slot.peer:
                     self._hear(slot.peer)
-                self._read_crash(slot)
+                self._files.read_crash(slot)
                 slot.ending = slot.presumed_ending()
-                self._heard.set()
+                self._looker.heard.set()
                 self.listener.rank_vanished(slot.rank)
-
-    def _read_crash(self, slot: Slot) -> None:
-        slot.crash = self._files.crash(slot.peer.own_pid if slot.peer else slot.root) or slot.crash
 
     async def _check_loaded(self) -> None:
         """Python skips `sitecustomize` in silence under -I, -S and -E."""
         mute = {slot.rank: slot.root for slot in self._slots.values() if not slot.peer and not slot.ending}
         if mute and "unloaded" not in self._told:
-            ranks = await within(1, lambda: _with_torch(mute), [])
+            ranks = await within(1, lambda: _with_torch(mute)) or []
             self._drain()
             if rank := [rank for rank in ranks if rank in self._slots and not self._slots[rank].peer]:
                 self._told.add("unloaded")

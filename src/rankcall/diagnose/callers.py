@@ -45,11 +45,17 @@ def stack_of(view: RankView, call: Call | None = None) -> Sequence[Frame]:
 def method(view: RankView, call: Call | None = None) -> str:
     """The library's function that the user's line called, such as `save_state`, unless it is torch.distributed's."""
     label = (call.label if call else "") or (view.label if call is None or not call.done or view.raised else "")
-    stack = stack_of(view, call)
+    return label or entered(stack_of(view, call))
+
+
+def entered(stack: Sequence[Frame]) -> str:
+    return _entered(tuple(stack))
+
+
+@lru_cache(maxsize=256)  # Thousands of ranks share a few stacks.
+def _entered(stack: tuple[Frame, ...]) -> str:
     own = user_frame(stack)
-    if label or own is None:
-        return label
-    for frame in reversed(stack[: stack.index(own)]):
+    for frame in reversed(stack[: stack.index(own) if own else 0]):
         if frame.file.endswith(C10D):
             break
         if frame.file.endswith(DDP) and frame.function == "__init__":

@@ -11,7 +11,7 @@ from rankcall.diagnose.waits import Team, Wait, Waits
 from rankcall.model import words
 from rankcall.model.calls import Call, Shapes
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding
+from rankcall.model.finding import Certainty, Finding
 from rankcall.model.ranks import RankView
 
 # c10::ScalarType's names, with torch's own and the width in bytes.
@@ -70,7 +70,10 @@ def _signature(nccl: bool, op: str, inputs: Shapes, outputs: Shapes, dtype: str)
 
 
 def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
-    """Each group's differences, oldest first. With `objects`, pickles against tensors of the same size count too."""
+    """Each group's differences, oldest first. With `objects`, calls of one size count if their purposes differ.
+
+    That is for after a failure: a rank that gathers objects may get a tensor, or objects meant for another call.
+    """
     for team in waits.teams.values():
         nccl = team.backend == "nccl"
         signatures: dict[int, set[tuple[str, Hashable]]] = defaultdict(set)
@@ -87,7 +90,7 @@ def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
             ways: dict[str, Iterable[Hashable]] = {
                 "op": (op for op, _ in signed),
                 "size": (size for _, size in signed),
-                "objects": (_is_of_objects(call) for _, call in calls if objects),
+                "objects": (_purpose(*pair) for pair in calls if objects),
             }
             for differs, keys in ways.items():
                 if len(sides := _split(calls, keys)) > 1:
@@ -95,10 +98,12 @@ def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
                     break
 
 
-def _is_of_objects(call: Call) -> bool | None:
+def _purpose(view: RankView, call: Call) -> str | None:
+    """For a collective of objects, the library's function that made it."""
     if not call.stack:
         return None
-    return any("object" in frame.function and frame.file.endswith(callers.C10D) for frame in call.stack)
+    of_objects = any("object" in frame.function and frame.file.endswith(callers.C10D) for frame in call.stack)
+    return f"objects for {callers.entered(call.stack)}" if of_objects else "tensors"
 
 
 def _split(calls: Side, keys: Iterable[Hashable]) -> list[Side]:
@@ -152,6 +157,7 @@ def finding(mismatch: Mismatch) -> Finding:
         evidence += [f"{_who(side).capitalize()} gave {_tensor(side[0][1])}." for side in mismatch.sides[:4]]
     return Finding(
         code=Code.COLLECTIVE_MISMATCH,
+        certainty=Certainty.LIKELY if mismatch.differs == "objects" else Certainty.PROVEN,
         summary=_summary(mismatch, names, same_call),
         nodes=callers.hosts(odd),
         ranks=sorted(view.rank for view in odd),

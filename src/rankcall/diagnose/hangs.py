@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from rankcall.diagnose import callers, collectives, cycles, ddp, departures, paths, stalls
+from rankcall.diagnose import callers, collectives, cycles, ddp, debug_mode, departures, paths, stalls
 from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout, said
 from rankcall.diagnose.collectives import Mismatch
 from rankcall.diagnose.waits import FORMING, Waits, has_left, is_overrun
@@ -109,11 +109,11 @@ def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankVi
     if any(map(ddp.complaint, own)):
         group = _smallest_group(waits, next(filter(ddp.complaint, own)))
         yield ddp.refused([waits.views[rank] for rank in group if rank in waits.views], len(group))
-    for mismatch in collectives.mismatches(waits, objects=any(map(_in_object_collective, own))):
+    for mismatch in collectives.mismatches(waits, objects=any(map(_in_torch_distributed, own))):
         if _led_to(mismatch, waits, failed, own):
             yield _mismatch(mismatch).noting(*_consequences(failed))
     if own:
-        yield _garbled(waits, own)
+        yield debug_mode.refused_shapes(own, waits.scene) or _garbled(waits, own)
         return
     if departure := departures.needed(waits, destroyed_counts=True):
         yield departures.finding(departure)

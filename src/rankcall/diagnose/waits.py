@@ -69,6 +69,8 @@ class Team:
     def _has_reached(self, member: int, number: int) -> bool | None:
         """Whether a member has issued this collective or, for number 0, begun to make the group."""
         side, view = self.sides.get(member), self.views.get(member)
+        if view is not None and view.activity == "stopped":  # Even a call that it has issued cannot go on.
+            return None
         if side is not None and side.issued is not None and side.issued >= number:
             return True
         if view is None:

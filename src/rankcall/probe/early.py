@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import atexit
 import faulthandler
 import os
 import sys
@@ -186,8 +187,10 @@ def start() -> None:
         return
     sys.meta_path.insert(0, _TorchFinder())
     _hook_exceptions()
+    # The first to be registered runs last: the script's own exit handlers may still communicate.
+    atexit.register(lambda: process.session and contained(process.session.leaving))
     os.register_at_fork(after_in_child=lambda: contained(_after_fork))
-    faulthandler.enable = _enable  # type: ignore[assignment]
+    faulthandler.enable = _enable
     if process.rank is not None:
         contained(open_stack_file)
     if "torch" in sys.modules:  # A .pth file has imported it.

@@ -8,6 +8,7 @@ from typing import Any, Sequence
 from . import stacks
 
 HISTORY = 8  # Finished calls kept of each group.
+WITH_STACKS = 3  # Of those. A collective of objects is two calls, and the other ranks may be in the next.
 MOST_UNFINISHED = 8  # Unfinished ones: the oldest, and the newest. On NCCL the CPU may be hundreds of calls ahead.
 
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
@@ -31,7 +32,7 @@ def calls(entries: Sequence[dict[str, Any]], members: Sequence[int]) -> list[dic
     states = _settle(entries)
     finished = [index for index, (_, done, _) in enumerate(states) if done]
     unfinished = [index for index, (_, done, _) in enumerate(states) if not done]
-    shown = {*finished[-2:], *unfinished[: MOST_UNFINISHED - 1], *unfinished[-1:]}
+    shown = {*finished[-WITH_STACKS:], *unfinished[: MOST_UNFINISHED - 1], *unfinished[-1:]}
     return [_call(*states[index], members, index in shown) for index in sorted(shown.union(finished[-HISTORY:]))]
 
 
@@ -47,7 +48,7 @@ def _settle(entries: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], boo
         if op_of(entry) != "coalesced":
             states.append((entry, done, 0 if entry.get("is_p2p") else number_of(entry)))
             continue
-        parts = []
+        parts: list[dict[str, Any]] = []
         while states and not states[-1][1] and _is_part(states[-1][0], entry, parts):
             parts.append(states.pop()[0])
         if parts and parts[0].get("is_p2p"):

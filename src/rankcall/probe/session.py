@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import _sitebuiltins
 import _thread
-import atexit
 import contextlib
-import functools
 import os
 import signal
 import sys
-import threading
 import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Iterator
 
 from . import early, stacks, threads
+from .exits import Exits
 from .link import Link
 
 if TYPE_CHECKING:
@@ -46,8 +43,7 @@ class Session:
         self.cached: tuple[int, Any] = (-1, None)
         self.told: set[str] = set()
         self.failed = False
-        self.exit: dict[str, Any] = {}
-        self.dead_thread = ""
+        self.exits = Exits(process)
 
     # Called in the rank's own threads.
 
@@ -80,7 +76,7 @@ class Session:
 
     def failing(self, error: BaseException) -> None:
         self.failed = True
-        self._send("view", **self._failure(error), **self._view(last=True))
+        self._send("view", **self.exits.failure(error), **self._view(last=True))
 
     def complain(self, error: Exception) -> None:
         with contextlib.suppress(Exception):
@@ -102,49 +98,16 @@ class Session:
             return
         # Unknown to `threading`, so that the script neither counts nor joins it.
         self.thread = _thread.start_new_thread(early.contained, (self._run,))
-        atexit.register(early.contained, self._leaving)
-        self._hook_exits()
+        self.exits.install()
         early.answer_for_stacks(all_threads=True)
 
-    def _hook_exits(self) -> None:
-        original, builtin, earlier = sys.exit, _sitebuiltins.Quitter.__call__, threading.excepthook
-
-        @functools.wraps(original)
-        def exit(status: Any = None) -> Any:
-            early.contained(self._exiting, status, sys._getframe(1), sys.exc_info()[1])
-            original(status)
-
-        def quit(quitter: Any, code: Any = None) -> Any:  # The built-in `exit` and `quit`.
-            early.contained(self._exiting, code, sys._getframe(1), sys.exc_info()[1])
-            builtin(quitter, code)
-
-        def excepthook(event: Any) -> None:
-            if isinstance(event.exc_value, Exception):
-                name = getattr(event.thread, "name", "")
-                self.dead_thread = f"Its thread {name} has died of {stacks.headline(event.exc_value)[:200]}"
-            earlier(event)
-
-        sys.exit, threading.excepthook = exit, excepthook  # type: ignore[assignment]
-        _sitebuiltins.Quitter.__call__ = quit  # type: ignore[assignment]
-
-    def _exiting(self, status: object, frame: FrameType, handled: BaseException | None) -> None:
-        if _thread.get_ident() == self.process.main and not self.over:
-            code = 0 if status is None else status & 0xFF if isinstance(status, int) else 1
-            self.exit = {"status": code, "stack": stacks.describe(stacks.chain(frame))}
-            if isinstance(status, str):
-                self.exit["last_words"] = [status[: stacks.LONGEST_MESSAGE]]
-            if code and isinstance(handled, Exception):  # Hydra and others print the exception and exit with 1.
-                self.exit.update(self._failure(handled))
-
-    def _leaving(self) -> None:
-        if self.over:
+    def leaving(self) -> None:
+        if self.over or not self.thread:
             return
         try:
-            error = getattr(sys, "last_value", None)  # Set also where the script has replaced sys.excepthook.
-            if error is not None and not self.failed and _reached_the_top(error):
-                self.exit = self._failure(error)
             self._check_accelerate()
-            self._send("view", **{**self._view(last=True), "leaving": True, "stack": [], **self.exit})
+            if not self.failed:
+                self._send("view", **self._view(last=True), leaving=True, **self.exits.manner())
         finally:
             with self._reading():  # A thread that is inside torch's C++ as Python shuts down aborts the process.
                 self.over = True
@@ -160,15 +123,6 @@ class Session:
         self._send("view", **view, last_words=[words])
         if "gloo" in thread:
             time.sleep(LINGER)
-
-    def _failure(self, error: BaseException) -> dict[str, Any]:
-        failed_id, label = self.process.failed_label
-        facts: dict[str, Any] = {"raised": stacks.describe_error(error)}
-        with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
-            frames = stacks.frames_of(error)
-            facts["failure"] = {**stacks.trainer_state(frames), "label": label if failed_id == id(error) else ""}
-            facts["failure"]["model"] = stacks.wrapped_model(frames)
-        return facts
 
     # The probe's own thread.
 
@@ -264,7 +218,7 @@ class Session:
 
     def _read_main_thread(self, frames: list[FrameType], view: dict[str, Any]) -> None:
         handled = threads.handled_error(self.process.main)
-        notes = [self.dead_thread, f"It is handling {stacks.headline(handled)[:200]}" if handled else ""]
+        notes = [self.exits.dead_thread, f"It is handling {stacks.headline(handled)[:200]}" if handled else ""]
         view.update(notes=list(filter(None, notes)), lock=stacks.awaited_lock(frames), **stacks.trainer_state(frames))
         with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
             view["model"] = stacks.wrapped_model(frames)
@@ -283,8 +237,3 @@ class Session:
             self.link.send("hello", attempt=int(attempt) if attempt.isdigit() else 0, **identity)
         if self.link is not None:
             self.link.send(kind, **fields)
-
-
-def _reached_the_top(error: BaseException) -> bool:
-    """pytest and interactive consoles set `sys.last_value` to exceptions that they have caught."""
-    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None

@@ -135,7 +135,7 @@ def awaited_lock(frames: Sequence[FrameType]) -> str:
         for frame in frames[:INNERMOST]:
             path = library in frame.f_code.co_filename and getattr(frame.f_locals.get("self"), attribute, None)
             if path:
-                return os.path.abspath(path)
+                return os.path.abspath(str(path))
     return ""
 
 

@@ -55,6 +55,7 @@ def _strand(name: str, frame: FrameType, transfers: dict[int, list[int]], on_glo
 
 def handled_error(main: int) -> BaseException | None:
     """The exception that the main thread is handling, as in a `finally` block that calls a collective."""
-    found = getattr(sys, "_current_exceptions", dict)().get(main)  # From 3.10; a triple until 3.12.
+    handled: dict[int, object] = getattr(sys, "_current_exceptions", dict)()  # From 3.10; triples until 3.12.
+    found = handled.get(main)
     error = found[1] if isinstance(found, tuple) else found
     return error if isinstance(error, Exception) else None
