@@ -41,5 +41,7 @@ def test_the_test_that_lied_exit_code_minus_7_in_a_container(hosts):
 
 @pytest.mark.fires("disk-full")
 def test_rank_that_finds_a_disk_full(bench):
-    bench.script("import torch\nos.write(os.open('/dev/full', os.O_WRONLY), b'weights')")
-    assert bench.start("launch --cpu job.py").fails("disk-full")["locations"][0]["line"] == bench.line_of("/dev/full")
+    bench.script("os.write(os.open('/dev/full', os.O_WRONLY), b'weights')")
+    assert bench.start("torchrun --standalone job.py").fails("disk-full")["locations"][0]["line"] == bench.line_of(
+        "/dev/full"
+    )

@@ -83,6 +83,7 @@ class SelfTest:
     async def _search(self, cause: Finding | None) -> Finding | None:
         first = self._first.run
         self._launcher.journal.tell("trying the ranks in pairs")
+        self._launcher.journal.ignore |= {Code.WATCH_DEGRADED}  # These ranks go without the probe on purpose.
         pairs = (await Start(self._launcher, ["pairs"], first.on_gpus).go()).run
         if not pairs.bad_pairs and first.corrupted:  # Damage that was seen once has happened, whether or not it recurs.
             pairs = structs.replace(first, pairs=[pair for pair in first.pairs if pair.result != "slow"])

@@ -90,7 +90,7 @@ def all_to_all(bench: Bench) -> None:
 
 
 def barrier(bench: Bench) -> None:
-    dist.barrier(**({"device_ids": [bench.device.index]} if bench.backend == "nccl" else {}))
+    dist.barrier(device_ids=[bench.device.index] if bench.backend == "nccl" else None)
 
 
 def send_recv(bench: Bench) -> None:

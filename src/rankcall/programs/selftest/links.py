@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from .bench import Bench, Skipped
 
@@ -59,7 +60,7 @@ def _in_child(bench: Bench, number: int, pair: list[int] | None) -> bool:
             signal.alarm(round(patience))  # Its default action ends a process even inside a library.
             bench.take_device()
             own = pair.index(bench.rank)
-            dist.init_process_group(bench.backend, store=dist.PrefixStore(str(pair), store), rank=own, world_size=2)
+            dist.init_process_group(bench.backend, store=PrefixStore(str(pair), store), rank=own, world_size=2)
             _both_ways(bench, pair, 1 - own)
             bench.barrier()
         os._exit(0)
@@ -69,8 +70,8 @@ def _in_child(bench: Bench, number: int, pair: list[int] | None) -> bool:
 
 def _store(number: int, patience: float) -> Any:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=patience), wait_for_workers=False)
-    return dist.PrefixStore(f"round {number}", store)
+    store = TCPStore(address, port, is_master=False, timeout=timedelta(seconds=patience), wait_for_workers=False)
+    return PrefixStore(f"round {number}", store)
 
 
 def _both_ways(bench: Bench, pair: list[int], other: int) -> None:

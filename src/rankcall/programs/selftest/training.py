@@ -70,7 +70,7 @@ def _descend(model: torch.nn.Module, scale: float = 1) -> None:
     with torch.no_grad():
         for parameter in model.parameters():
             assert parameter.grad is not None
-            parameter -= RATE / scale * parameter.grad
+            parameter.sub_(parameter.grad, alpha=RATE / scale)
     model.zero_grad()
 
 
