@@ -5,6 +5,7 @@ import functools
 import gzip
 import io
 import json
+import os
 import pickle
 import socket
 import tempfile
@@ -168,7 +169,9 @@ def node_list(data):
 def config(data):
     with may_be_refused():
         arguments = ["--config_file", saved(data, "config.yaml"), "--python", "/bin/sh", __file__]
-        for warning in read_request("accelerate", arguments, {}, lambda python: 2).warnings:
+        request = read_request("accelerate", arguments, {}, lambda python: 2)
+        assert b"\0" not in os.fsencode("".join(request.exports.values()))  # Or no rank could be started.
+        for warning in request.warnings:
             assert_harmless(terminal.render(warning))
 
 

@@ -7,10 +7,15 @@ from rankcall.config.schedulers import slurm
 from rankcall.config.values import BadValue
 
 FRAME = b'Stack (most recent call first):\n  File "%s", line %s in f\n'
+FSDP = b'distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_transformer_layer_cls_to_wrap: "%s"\n'
 FOUND = {
     "deeply nested line": ("probe-lines", b'{"x":' + b"[" * 50_000),
     "endless line number": ("stack-dump", FRAME % (b"t.py", b"9" * 4400)),
     "backslash in a file name": ("stack-dump", FRAME % (rb"data\Uffffffff.py", b"1")),
+    "endless YAML version": ("config", b"%YAML " + b"9" * 4400 + b".1\n---\n"),
+    "escape beyond Unicode": ("config", FSDP % rb"\Uffffffff"),
+    "escaped NUL": ("config", FSDP % rb"data\0"),
+    "escaped half of a character": ("config", FSDP % rb"\ud800"),
 }
 
 

@@ -49,7 +49,7 @@ def launcher_bin(request, tmp_path_factory):
     must(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, ROOT)
     must(pythons[version], "-m", "venv", folder)  # With its own pip: ours may be too old for that Python.
     install = ["install", "--no-compile", "--only-binary=:all:", *folder.glob("*.whl")]  # Few users have compilers.
-    must(folder / "bin/python", "-m", "pip", *install)
+    must(folder / "bin/python", "-m", "pip", "--disable-pip-version-check", *install)
     return folder / "bin"
 
 

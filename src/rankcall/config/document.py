@@ -50,6 +50,12 @@ class _BoundedLoader(yaml.SafeLoader):
             raise self._too_much(f"it holds more than {MOST_VALUES:,} values, counting aliases")
         return node
 
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):  # PyYAML gives a version to `int`, and an escape to `chr`, unchecked.
+            raise self._too_much("a number or a backslash escape is out of range") from None
+
     def _too_much(self, problem: str) -> yaml.YAMLError:
         return yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
 

@@ -38,6 +38,8 @@ class BadValue(Exception):
 def text(value: str) -> str | None:
     if "\0" in value:
         raise BadValue("holds a null character", "Retype the value.")
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", value):  # The other surrogates stand for bytes of a file name.
+        raise BadValue("holds a backslash escape that names no whole character", "Write the character itself.")
     return value or None
 
 
