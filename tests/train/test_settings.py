@@ -82,6 +82,7 @@ def test_a_wrong_environment_is_named(variables, error, message):
     ("variables", "action", "message"),
     [
         ({"slurm_step_num_tasks": 4}, Accelerator, "each will train alone"),
+        ({"pjrt_device": "TPU", "accelerate_use_cpu": 0, "accelerate_torch_device": "cpu"}, PartialState, "no XLA"),
         ({"local_rank": 1}, PartialState, "each will train alone"),
         ({"accelerate_gradient_accumulation_steps": 4}, lambda: Accelerator(gradient_accumulation_steps=2), "beats"),
         ({}, lambda: DeepSpeedPlugin({"zero_optimization": {"stage": 1}}, zero_stage=3), "zero_stage=3 has no effect"),

@@ -27,6 +27,8 @@ def choose_device(cpu: bool, local_rank: int | None) -> torch.device:
     """Pick this process's device and make it the current one. `local_rank` is None without a launcher."""
     named = environment.text("ACCELERATE_TORCH_DEVICE")
     device = torch.device(named or (None if cpu else accelerator_type()) or "cpu")
+    if device.type == "cpu" and not cpu and environment.text("PJRT_DEVICE") not in (None, "CPU"):
+        warn("PJRT_DEVICE asks for an XLA device. rankcall has no XLA support, so this job runs on the CPU.")
     if device.type == "mps":
         # As under Accelerate, operators that Metal lacks run on the CPU.
         os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")

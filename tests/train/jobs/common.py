@@ -5,12 +5,13 @@ import warnings
 from contextlib import contextmanager
 
 import torch
+from safetensors.torch import load_model
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from rankcall import Accelerator, PartialState
 from rankcall.state import AcceleratorState, GradientState
-from rankcall.utils import RankcallWarning, broadcast_object_list, set_seed
+from rankcall.utils import RankcallWarning, broadcast_object_list, merge_fsdp_weights, set_seed
 
 GLOBAL_BATCH = 12
 
@@ -96,6 +97,17 @@ class Run:
         # Under FSDP and ZeRO-3 only rank 0 has them. All ranks compare, so that they fail together.
         weights, expected = broadcast_object_list([{k: v.float().cpu() for k, v in weights.items()}, dict(expected)])
         torch.testing.assert_close(weights, expected, atol=tolerance, rtol=0)
+
+    def assert_exports(self, expected):
+        """After an epoch, both a merged checkpoint and `save_model` give the expected weights."""
+        self.epoch(save_at=6, folder="ended")
+        merge_fsdp_weights("ended", "merged")
+        self.accelerator.save_model(self.model, "gathered")
+        self.accelerator.wait_for_everyone()
+        for folder in ("merged", "gathered"):
+            model = Net(seed=5)
+            load_model(model, f"{folder}/model.safetensors", strict=False)
+            torch.testing.assert_close(model.state_dict(), expected, atol=1e-5, rtol=0)
 
 
 def bare_torch(optimizer=adamw, steps=1):

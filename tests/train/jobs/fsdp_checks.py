@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from common import Block, Net, Run, bare_torch, fresh, raises, run_checks, warns
-from safetensors.torch import load_model
 from torch.distributed.fsdp import FSDPModule, ShardingStrategy
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
@@ -126,6 +125,20 @@ def check_compiled_blocks_train():
     run.assert_weights(WEIGHTS)
 
 
+def check_emulated_fp8_is_gathered_trained_and_saved():
+    from torchao.float8 import Float8LinearConfig
+
+    recipe = utils.AORecipeKwargs(Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True))
+    options = {"mixed_precision": "fp8", "kwargs_handlers": [recipe]}
+    for kind in ("SHARDED_STATE_DICT", "FULL_STATE_DICT"):
+        run = sharded(Net(seed=RANK), options, state_dict_type=kind).epoch(save_at=2, folder=kind)
+        assert type(run.model.blocks[1].inner).__name__ == "Float8Linear"
+        run.assert_weights(WEIGHTS, tolerance=0.03)
+        resumed = sharded(Net(seed=5), options)
+        resumed.accelerator.load_state(kind)
+        resumed.epoch(skip=2).assert_weights(run.accelerator.get_state_dict(run.model), tolerance=0)
+
+
 def check_an_overflow_in_one_shard_skips_the_step_on_every_rank():
     run = sharded(extra={"mixed_precision": "fp16", "kwargs_handlers": [utils.GradScalerKwargs(init_scale=1.0)]})
     run.accelerator.backward(run.model(torch.tensor([1], device=run.accelerator.device)).float().mean())
@@ -156,14 +169,7 @@ def check_saving_before_the_first_step_changes_nothing():
 
 
 def check_weights_are_merged_and_saved_as_safetensors():
-    run = sharded().epoch(save_at=6, folder="ended")
-    utils.merge_fsdp_weights("ended", "merged")
-    run.accelerator.save_model(run.model, "gathered")
-    run.accelerator.wait_for_everyone()
-    for folder in ("merged", "gathered"):
-        model = Net(seed=5)
-        load_model(model, f"{folder}/model.safetensors", strict=False)
-        torch.testing.assert_close(model.state_dict(), WEIGHTS, atol=1e-5, rtol=0)
+    sharded().assert_exports(WEIGHTS)
 
 
 def check_what_fsdp_cannot_do_is_said():

@@ -2,7 +2,6 @@
 
 import torch
 from common import Net, Run, bare_torch, data, fresh, raises, run_checks, warns
-from safetensors.torch import load_model
 from torch.utils.data import DataLoader
 
 from rankcall import PartialState, utils
@@ -101,14 +100,7 @@ def check_a_reference_model_runs_beside_the_trained_one():
 
 
 def check_zero3_weights_are_merged_and_saved_as_safetensors():
-    run = zero(3).epoch(save_at=6, folder="ended")
-    utils.merge_fsdp_weights("ended", "merged")
-    run.accelerator.save_model(run.model, "gathered")
-    run.accelerator.wait_for_everyone()
-    for folder in ("merged", "gathered"):
-        model = Net(seed=5)
-        load_model(model, f"{folder}/model.safetensors", strict=False)
-        torch.testing.assert_close(model.state_dict(), WEIGHTS, atol=1e-5, rtol=0)
+    zero(3).assert_exports(WEIGHTS)
 
 
 def check_from_pretrained_returns_partitioned_parameters():
