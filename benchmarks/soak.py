@@ -175,6 +175,9 @@ def table(results: Sequence[Result]) -> Iterator[str]:
             yield f"| {kind} | {len(rows)} | {stopped} | {accused} | {notices} | {cpu / len(rows):.0f} |"
     codes = Counter(f"{severity}[{code}]" for result in results for code, severity, _ in result["notices"])
     yield "\nNotices: " + (", ".join(f"{count} {code}" for code, count in codes.most_common()) or "none")
+    for measure in ("round_trip_ms", "packets_dropped_at_main", "available_gib"):
+        values = [result[measure] for result in results]
+        yield f"{measure}: {min(values)} to {max(values)}"
 
 
 def parse_options() -> argparse.Namespace:
