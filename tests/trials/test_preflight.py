@@ -77,6 +77,12 @@ class TestPaths:
         cause = failed(check(network), "mtu-mismatch")
         assert cause["nodes"] == ["node1"] and "`ip link set eth0 mtu 1500`" in cause["fix"]
 
+    @pytest.mark.fires("data-corrupted")
+    def test_path_that_alters_large_packets(self, hosts):
+        network = hosts(2)
+        network.hosts[1].filter_input("meta l4proto tcp meta length > 1000 @th,320,32 set 0x55555555")
+        assert failed(check(network), "data-corrupted")["summary"].endswith("from node0 to node1")
+
     def test_only_the_node_whose_default_is_broken_is_repaired(self, hosts):
         network = hosts(2)
         network.hosts[1].names = {}

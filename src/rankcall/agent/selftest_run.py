@@ -51,6 +51,7 @@ class Start:
     async def go(self, variables: Mapping[str, str] | None = None) -> "Start":
         plan, request = self._session.plan, self._launcher.request
         orders = {"stages": self._stages, "device": request.device, "pair_patience": PAIR[self._kind]}
+        orders["agent_store"] = request.agent_store
         orders["rounds"] = selftest.rounds(plan, all_rails=self._kind == "gpu")
         with tempfile.TemporaryDirectory(prefix="rankcall-test-") as name:
             folder = Path(name)
@@ -94,7 +95,7 @@ class Start:
             self._show(progress(self._stages[earliest], earliest, len(self._stages)))
             for rank, log in self._logs.items():
                 # The ranks' clock is ours: CLOCK_MONOTONIC is one for all processes of a host.
-                patience = self._patience(current[rank]) if log else LOADING
+                patience = self._patience(current[rank], log)
                 if self._session.watched and time.monotonic() - (log[-1].at if log else began) > patience:
                     reason = f"it did not end within {words.duration(patience)}"
                     self._late[rank] = Event(time.monotonic(), current[rank], reason=reason, late=True)
@@ -110,9 +111,10 @@ class Start:
     def _stage(self, log: Sequence[Event]) -> str:
         return next((event.stage for event in reversed(log) if event.stage), self._stages[0])
 
-    def _patience(self, stage: str) -> float:
-        if stage in ("start", "pairs"):  # Another node may still be importing torch.
-            return LOADING
+    def _patience(self, stage: str, log: Sequence[Event]) -> float:
+        if stage in ("start", "pairs"):  # Until all ranks have met, another node may still be importing torch.
+            have_met = stage == "start" and self._launcher.request.agent_store and any(event.device for event in log)
+            return STAGE[self._kind] if have_met else LOADING
         if stage in ("training", "finish"):
             return max(TRAINING, self._session.plan.policy.hang_timeout or 0)
         return self._session.plan.policy.hang_timeout or STAGE[self._kind]

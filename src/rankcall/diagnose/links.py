@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rankcall.diagnose import remedies
 from rankcall.diagnose.selftest import node_of_ranks
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -22,11 +23,7 @@ _COSTS = {
 }
 # By the worst result of a pair: the code, what happens, and the cure.
 _KINDS = {
-    "corrupted": (
-        Code.DATA_CORRUPTED,
-        "data is altered",
-        "Do not train on this path. Check its adapters, cables, switches and memory, and offloads (`ethtool -K`).",
-    ),
+    "corrupted": (Code.DATA_CORRUPTED, "data is altered", remedies.CORRUPTION),
     "failed": (
         Code.DATA_PATH_BLOCKED,
         "transfers hang or fail",
@@ -69,6 +66,7 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
         at_fault = [names[node] for node in blamed]
         if "NCCL_IB_DISABLE" in changed:
             code, cure = (Code.RDMA_FAULT if code is Code.DATA_PATH_BLOCKED else code), _RDMA_CURE
+        proven = code is not Code.DATA_PATH_BLOCKED  # Damage to a message's header makes a transfer hang too.
     else:
         ways = {(pair.source, pair.target) for pair in bad}
         ranks = _common(ways)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rankcall.diagnose import remedies
 from rankcall.diagnose.path_map import ALL_PAIRS_UP_TO, SMALLER_MTUS, Failure, PathMap, family, is_loopback
 from rankcall.diagnose.paths import VARIABLES
 from rankcall.model import words
@@ -27,11 +28,8 @@ _OUTCOMES = {
     "cut": "connected, and then no data passed",
     "stranger": "something else answered",
     "large-lost": "small packets pass and large ones vanish",
+    "altered": "a large message arrived with other bytes",
 }
-_NAT_FIX = (
-    "Put the nodes on one network: start containers with `--network=host` (Kubernetes: one pod network, or "
-    "hostNetwork), or join the hosts by a VPN and name its interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-)
 
 
 def setting(backend: str, endpoint: Endpoint) -> str:
@@ -117,6 +115,8 @@ class PathVerdict:
     def _classify(self, backend: str, failure: Failure) -> Code:
         if failure.outcome == "large-lost":
             return Code.MTU_MISMATCH
+        if failure.outcome == "altered":
+            return Code.DATA_CORRUPTED
         if failure.endpoint == self._control(failure.target) and failure.outcome not in ("local", "stranger"):
             return Code.DATA_PATH_BLOCKED  # The roll call came over this very interface.
         by_user = self._paths.adverts[backend][failure.target].by_user
@@ -141,8 +141,10 @@ class PathVerdict:
             evidence += [self._advertises(*target) for target in targets[:3]]
             fix = self._interface_fix(targets)
         elif code is Code.ADDRESS_TRANSLATED:
-            summary, fix = f"{who} cannot connect through address translation: {pair}", _NAT_FIX
+            summary, fix = f"{who} cannot connect through address translation: {pair}", remedies.ONE_NETWORK
             evidence += [self._translation(failure) for failure in failures[:2]]
+        elif code is Code.DATA_CORRUPTED:
+            summary, fix = f"data is altered on the path of {who}: {pair}", remedies.CORRUPTION
         elif code is Code.MTU_MISMATCH:
             summary, fix = f"large packets vanish on the path of {who}: {pair}", self._mtu_fix(first)
         else:

@@ -10,6 +10,7 @@ from rankcall.model.network import Advert, Dial, Dialled, Endpoint, Offer, Outco
 ALL_PAIRS_UP_TO = 8
 SMALLER_MTUS = (4200, 1500, 1450, 1400, 1280)  # Of common switches, overlays and tunnels.
 _HARMLESS = ("passed", "unknown")
+_EITHER_WAY = ("large-lost", "altered")  # Data flows both ways on a connection, whichever end has dialled.
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class PathMap:
     def is_needed(self, backend: str, failure: Failure) -> bool:
         """Of each pair of Gloo's ranks only the one with the greater address dials, so a job can get by one way."""
         own = self.adverts[backend][failure.source].chosen
-        if backend != "gloo" or failure.outcome == "large-lost" or len(own) != 1:
+        if backend != "gloo" or failure.outcome in _EITHER_WAY or len(own) != 1:
             return True
         return _packed(own[0]) >= _packed(failure.endpoint)
 
@@ -128,8 +129,7 @@ class PathMap:
 
     def _troubled(self, backend: str) -> set[int]:
         failures = self.failures(backend)
-        # Data flows both ways on one connection, so large packets are lost whichever end has dialled.
-        ends = {failure.target for failure in failures} | {f.source for f in failures if f.outcome == "large-lost"}
+        ends = {failure.target for failure in failures} | {f.source for f in failures if f.outcome in _EITHER_WAY}
         return ends | {node for node, advert in self.adverts[backend].items() if not advert.chosen}
 
     def _orders(self, source: int, target: int, endpoints: Sequence[Endpoint], mtu: int = 0) -> Iterator[Dial]:

@@ -12,7 +12,7 @@ VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
 
 def is_broken_path(finding: Finding) -> bool:
     """A note under one of these codes tells of a path that was repaired."""
-    return finding.code in CODES and finding.severity is not Severity.NOTE
+    return (finding.code in CODES or bool(finding.paths)) and finding.severity is not Severity.NOTE
 
 
 def in_use(suspect: Finding, views: Sequence[RankView], backend: str | None = None) -> bool:

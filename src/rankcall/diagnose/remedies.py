@@ -15,3 +15,8 @@ ONE_GPU_EACH = (
     '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`.'
 )
 SAME_SOFTWARE = "Install the same versions on every node, or run them all from one image or environment."
+ONE_NETWORK = (
+    "Put the nodes on one network: start containers with `--network=host` (Kubernetes: one pod network, or "
+    "hostNetwork), or join the hosts by a VPN and name its interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+)
+CORRUPTION = "Do not train on this path. Check its adapters, cables, switches and memory, and offloads (`ethtool -K`)."

@@ -62,6 +62,7 @@ Outcome = Literal[
     "cut",  # Connected, and then not even a small packet passed.
     "stranger",
     "large-lost",
+    "altered",
 ]
 
 

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import errno
 import fcntl
+import hashlib
 import ipaddress
 import select
 import socket
@@ -24,6 +25,7 @@ BUSY_PATIENCE = 8
 LONGEST_DIAL = 16  # Seconds, with all steps at their slowest.
 
 _HALF = PASSWORD_BYTES // 2
+_INTACT, _ALTERED = b".", b"!"
 _HEADERS = {socket.AF_INET: 40, socket.AF_INET6: 60}
 _ERRORS: dict[int, Outcome] = {
     errno.ECONNREFUSED: "refused",
@@ -46,7 +48,7 @@ _METADATA = frozenset(
 class _Answerer(asyncio.Protocol):
     def __init__(self, password: bytes, open_links: list[asyncio.Transport]) -> None:
         self._password, self._open_links = password, open_links
-        self._greeting, self._count = b"", 0
+        self._heard = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
@@ -54,15 +56,15 @@ class _Answerer(asyncio.Protocol):
         self._open_links.append(transport)
 
     def data_received(self, data: bytes) -> None:
-        before, self._count = self._count, self._count + len(data)
-        self._greeting = (self._greeting + data)[:_HALF]
-        if not self._password.startswith(self._greeting):
+        before = len(self._heard)
+        self._heard += data
+        if not self._password.startswith(self._heard[:_HALF]):
             self._link.abort()
             return
-        if before < _HALF <= self._count:
+        if before < _HALF <= len(self._heard):
             self._link.write(self._password[_HALF:])
-        if self._count >= _HALF + LARGE:
-            self._link.write(b".")
+        if len(self._heard) >= _HALF + LARGE:
+            self._link.write(_INTACT if self._heard[_HALF:] == _payload(self._password) else _ALTERED)
             self._link.close()
 
 
@@ -126,11 +128,15 @@ async def _converse(link: socket.socket, password: bytes, patience: float) -> Ou
     if (reply := link.recv(_HALF)) != password[_HALF:]:
         return "stranger" if reply else "cut"
     link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * LARGE)
-    sent = link.send(bytes(LARGE))
-    if await _ready(link, select.POLLIN, patience) and link.recv(1):
-        return "passed"
+    sent = link.send(_payload(password))
+    if await _ready(link, select.POLLIN, patience) and (answer := link.recv(1)):
+        return "passed" if answer == _INTACT else "altered"
     # Bytes are acknowledged in order, so any progress shows that a full packet has arrived.
     return "passed" if _unacknowledged(link) < sent else "large-lost"
+
+
+def _payload(password: bytes) -> bytes:
+    return hashlib.shake_128(password).digest(LARGE)
 
 
 async def _ready(link: socket.socket, event: int, seconds: float) -> bool:

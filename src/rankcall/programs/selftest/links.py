@@ -51,11 +51,9 @@ def _in_child(bench: Bench, number: int, pair: list[int] | None) -> bool:
         return os.waitpid(child, 0)[1] == 0
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        store = _store(number, 10 * patience)
+        store = open_store(f"round {number}", 10 * patience)
         if pair is None:
-            if store.add("arrived", 1) == bench.world:
-                store.set("all", "here")
-            store.wait(["all"])
+            meet(store, bench.world)
         else:
             signal.alarm(round(patience))  # Its default action ends a process even inside a library.
             bench.take_device()
@@ -68,10 +66,16 @@ def _in_child(bench: Bench, number: int, pair: list[int] | None) -> bool:
         os._exit(1)
 
 
-def _store(number: int, patience: float) -> Any:
+def open_store(name: str, patience: float) -> Any:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = TCPStore(address, port, is_master=False, timeout=timedelta(seconds=patience), wait_for_workers=False)
-    return PrefixStore(f"round {number}", store)
+    return PrefixStore(name, store)
+
+
+def meet(store: Any, world: int) -> None:
+    if store.add("arrived", 1) == world:
+        store.set("all", "here")
+    store.wait(["all"])
 
 
 def _both_ways(bench: Bench, pair: list[int], other: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -15,6 +16,8 @@ from .bench import Bench, Corrupted, Skipped
 
 
 def start(bench: Bench) -> str:
+    if bench.orders["agent_store"]:  # Once every rank has imported torch, a short deadline is fair.
+        links.meet(links.open_store("start", 1800), bench.world)
     bench.take_device()
     # The agent keeps the deadlines, so that it can look at the ranks while they still wait.
     dist.init_process_group(bench.backend, timeout=timedelta(minutes=30))
@@ -28,6 +31,8 @@ def start(bench: Bench) -> str:
 
 def finish(bench: Bench) -> str:
     bench.barrier()
+    # Gloo's threads need the GIL to let go of their last tensors, and older torch holds it while it waits for them.
+    time.sleep(0.05)
     dist.destroy_process_group()
     return ""
 
