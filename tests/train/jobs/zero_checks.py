@@ -28,7 +28,9 @@ def check_the_launchers_variables_start_zero():
 
 def check_every_stage_trains_saves_and_resumes():
     for stage in range(4):
-        run = zero(stage, Net(seed=RANK))
+        model = Net(seed=RANK)
+        model.shift.copy_(WEIGHTS["shift"])  # DeepSpeed gives all ranks rank 0's parameters, but not its buffers.
+        run = zero(stage, model)
         assert (run.model.module.embed.weight.numel() == 0) == (stage == 3)
         if stage:
             run.epoch(save_at=2, folder=f"zero{stage}").assert_weights(WEIGHTS)

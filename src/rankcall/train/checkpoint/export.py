@@ -117,6 +117,11 @@ def _read_merged(saved: Saved) -> Mapping[str, torch.Tensor]:
     from rankcall.train.checkpoint import shards
 
     if saved.has("pytorch_model"):
+        if any(path.stat().st_size == 0 for path in saved.file("pytorch_model").glob("*optim_states.pt")):
+            raise CheckpointError(
+                f"{saved.path} holds only one node's ZeRO partitions. Copy the other nodes' over the empty files in "
+                f"pytorch_model/, and remove {folder.MANIFEST}."
+            )
         merger = require("deepspeed.utils.zero_to_fp32", "Merging a ZeRO checkpoint")
         return dict(merger.get_fp32_state_dict_from_zero_checkpoint(str(saved.path), saved.file("pytorch_model").name))
     if saved.has("pytorch_model_fsdp_0"):

@@ -1,5 +1,6 @@
 """DeepSpeed's engine owns the model, the optimizer and the step."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rankcall.train import models, refused
 from rankcall.train.accumulation import GradientState
 from rankcall.train.availability import require
-from rankcall.train.checkpoint.contents import Draft, Saved, numbered
+from rankcall.train.checkpoint.contents import Draft, Saved
 from rankcall.train.errors import CheckpointError, UnsupportedError, warn
 from rankcall.train.optimizer import AcceleratedOptimizer, AcceleratedScheduler
 from rankcall.train.precision import Precision
@@ -224,8 +225,16 @@ class DeepSpeedStrategy(Strategy):
         return {name: copies.get(id(value), value) for name, value in live.items()}
 
     def save(self, draft: Draft, prepared: Prepared, weights: list[Any], safe: bool, options: dict[str, Any]) -> None:
-        if self.engine is not None:
-            self.engine.save_checkpoint(str(draft.path), numbered("pytorch_model", 0), **options)
+        if self.engine is None:
+            return
+        self.engine.save_checkpoint(str(draft.path), "pytorch_model", **options)
+        if draft.is_mine and not draft.is_shared:
+            # DeepSpeed will not load unless every rank's partition exists, although each rank reads only its own.
+            for own in list(
+                draft.path.glob(f"pytorch_model/*zero_pp_rank_{self.state.process_index}_*optim_states.pt")
+            ):
+                for rank in range(self.state.num_processes):
+                    own.with_name(re.sub(r"zero_pp_rank_\d+", f"zero_pp_rank_{rank}", own.name)).touch()
 
     def load(self, saved: Saved, prepared: Prepared, left: list[nn.Module], options: dict[str, Any]) -> None:
         if self.engine is None:
