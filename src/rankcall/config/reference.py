@@ -2,26 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 
-from rankcall.config import accelerate_file, document, files, values
+from rankcall.config import accelerate_file
 from rankcall.config.flags import dialects
 from rankcall.config.flags.row import Flag
 from rankcall.config.forwarded import NEEDED, PER_HOST
 
 _COMMANDS = {"launch": "launch", "accelerate": "accelerate launch", "torchrun": "torchrun", "deepspeed": "deepspeed"}
 _INTRODUCTION = """\
-# Reference: flags, keys and limits
+# Reference: flags and keys
 
 <!-- Made from the flag tables: python -m rankcall.config.reference > docs/reference.md -->
 
 Flags take `-` or `_` alike, and everything after the program is the program's. `rankcall check` and `rankcall test`
 take the flags of `rankcall launch`. Each of rankcall's own flags is also a variable: `--join_timeout` is
 `RANKCALL_JOIN_TIMEOUT`. Under `rankcall torchrun`, so is each of torchrun's: `--nnodes` is `PET_NNODES`.
-[Moving from another launcher](launchers.md) has the order of precedence.
+[Moving from another launcher](launchers.md) has the order of precedence, and [Limits](limits.md) the largest inputs.
 """
 
 
 def reference() -> str:
-    return "\n".join([_INTRODUCTION, *_flag_tables(), *_keys(), *_forwarded(), *_limits()])
+    return "\n".join([_INTRODUCTION, *_flag_tables(), *_keys(), *_forwarded()])
 
 
 def _flag_tables() -> Iterator[str]:
@@ -53,15 +53,6 @@ def _keys() -> Iterator[str]:
 def _forwarded() -> Iterator[str]:
     yield f"## Variables forwarded over ssh\n\nForwarded: {_code(NEEDED)}.\n"
     yield f"Kept on their own host, unless `--forward_env` names one exactly: {_code(PER_HOST)}.\n"
-
-
-def _limits() -> Iterator[str]:
-    yield "## Limits\n\nPast a limit the command is refused at once.\n\n| What | Limit |\n|---|---|"
-    yield f"| A config file | {accelerate_file.MOST_BYTES // 1024} KiB; nested {document.DEEPEST} deep |"
-    yield f"| Values in a config file, with every alias written out | {document.MOST_VALUES:,} |"
-    yield f"| A hostfile or `.deepspeed_env` | {files.MOST_BYTES // 2**20} MiB |"
-    yield f"| Nodes in a job, a hostfile or a Slurm node list | {values.MOST_NODES:,} |"
-    yield f"| Ranks on a node | {values.MOST_RANKS_PER_NODE:,} |\n"
 
 
 if __name__ == "__main__":
