@@ -109,12 +109,18 @@ def test_training_that_learns_something_else_fails(bench):
     ("flags", "words"),
     [
         ("--cpu --mixed_precision bf16", "DDP in bf16"),
-        ("--use_fsdp --fsdp_version 2", "FSDP in fp32"),
+        pytest.param("--use_fsdp --fsdp_version 2", "FSDP in fp32", marks=pytest.mark.gpu),
         (f"--config_file {CASES / 'deepspeed.yaml'} --mixed_precision bf16", "DeepSpeed in bf16"),
     ],
 )
 def test_training_takes_the_configs_strategy_and_precision(bench, flags, words):
     assert words in stages(bench.start(f"test --num_processes 2 {flags}").succeeds())["training"]["reason"]
+
+
+@pytest.mark.slow
+def test_training_with_fsdp_on_cpu(bench):
+    job = bench.start("test --cpu --num_processes 2", {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"})
+    assert "FSDP in fp32" in stages(job.succeeds())["training"]["reason"]
 
 
 @pytest.mark.gpu

@@ -27,6 +27,7 @@ LOADING, TRAINING = 180.0, 300.0
 STAGE = {"cpu": 30.0, "gpu": 90.0}
 PAIR = {"cpu": 15.0, "gpu": 45.0}
 GATHERING = 60.0
+WATCHDOG_FIRST = 10.0  # After a rank has gone: the watchdog can say more about why, if it can see it.
 
 
 class _Logs(msgspec.Struct, frozen=True):
@@ -41,6 +42,7 @@ class Start:
         self._kind = "gpu" if on_gpus else "cpu"
         self._logs: dict[int, list[Event]] = {rank: [] for rank in launcher.session.member.ranks}
         self._late: dict[int, Event] = {}
+        self._left_at: dict[int, float] = {}
         self.run = Run(stages=())
         self.cause: Finding | None = None
 
@@ -93,12 +95,12 @@ class Start:
             current = {rank: self._stage(log) for rank, log in self._logs.items()}
             earliest = min(map(self._stages.index, current.values()))
             self._show(progress(self._stages[earliest], earliest, len(self._stages)))
-            for rank, log in self._logs.items():
-                # The ranks' clock is ours: CLOCK_MONOTONIC is one for all processes of a host.
-                patience = self._patience(current[rank], log)
-                if self._session.watched and time.monotonic() - (log[-1].at if log else began) > patience:
-                    reason = f"it did not end within {words.duration(patience)}"
-                    self._late[rank] = Event(time.monotonic(), current[rank], reason=reason, late=True)
+            if not self._session.watched or self._session.stopped.done():
+                continue
+            gone = {pulse.rank for pulse in self._session.watched.pulses() if pulse.gone}
+            for rank, stage in current.items():
+                if reason := self._overdue(rank, stage, rank in gone, began):
+                    self._late[rank] = Event(time.monotonic(), stage, reason=reason, late=True)
         # The coordinator now looks at all ranks, weighs what it sees, and stops them.
         self._session.send(Failing(self._session.attempt, min(self._late)))
         await first_of(self._session.over, timeout=self._launcher.request.shutdown_timeout + GATHERING)
@@ -107,6 +109,16 @@ class Start:
                 {rank: [event] for rank, event in self._late.items()}, self._stages, self._session.plan
             )
             self._session.leave(links.unexplained(run, None, ()), "SIGKILL")
+
+    def _overdue(self, rank: int, stage: str, is_gone: bool, began: float) -> str:
+        # The ranks' clock is ours: CLOCK_MONOTONIC is one for all processes of a host.
+        log, now = self._logs[rank], time.monotonic()
+        has_finished = bool(log and log[-1].result and stage == self._stages[-1])
+        if is_gone and not has_finished and now - self._left_at.setdefault(rank, now) > WATCHDOG_FIRST:
+            return f"rank {rank} left in the middle of it"
+        patience = self._patience(stage, log)
+        is_late = now - (log[-1].at if log else began) > patience
+        return f"it did not end within {words.duration(patience)}" if is_late else ""
 
     def _stage(self, log: Sequence[Event]) -> str:
         return next((event.stage for event in reversed(log) if event.stage), self._stages[0])

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from rankcall.collect.host import entries, read
 from rankcall.model.hosts import Leftover, Lock
 
+_OWN_NETWORK = "/proc/self/ns/net"
 _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}
 # In a container, process 1 may be the launcher itself, and then its children are no orphans.
 _LAUNCHERS = ("python", "torchrun", "accelerate", "deepspeed", "rankcall", "pt_elastic", "mpirun", "orted", "slurm")
@@ -33,24 +34,30 @@ def unheld_locks(environ: Mapping[str, str]) -> list[Lock]:
 
 def leftover_ranks() -> list[Leftover] | None:
     """This user's processes that have a rank's variables and have lost their parent. None without /proc."""
-    if not os.path.exists("/proc/self/ns/net"):
+    if not os.path.exists(_OWN_NETWORK):
         return None
-    network, found = os.readlink("/proc/self/ns/net"), []
-    adopters = {"1": not read("/proc/1/comm").startswith(_LAUNCHERS), "0": False}
+    processes = dict(_processes())
+    adopters = {pid for pid, (name, _) in processes.items() if name == "systemd" or pid == 1}
+    adopters -= {1} if processes.get(1, ("", 0))[0].startswith(_LAUNCHERS) else set()
+    orphans = {pid for pid, (_, parent) in processes.items() if parent in adopters} - {os.getpid(), os.getppid()}
+    return [Leftover(pid, processes[pid][0]) for pid in sorted(orphans) if _is_our_rank(pid)]
+
+
+def _processes() -> Iterator[tuple[int, tuple[str, int]]]:
+    """Each process's name and parent. A large host has thousands, so this is as few system calls as can be."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            # Another network namespace is another container: it holds none of our ports, and is not ours to judge.
-            if os.stat(f"/proc/{pid}").st_uid != os.getuid() or os.readlink(f"/proc/{pid}/ns/net") != network:
-                continue
-            parent = read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1]
-            if parent not in adopters:
-                adopters[parent] = read(f"/proc/{parent}/comm") == "systemd"
-            if adopters[parent] and int(pid) not in (os.getpid(), os.getppid()) and _is_rank(pid):
-                found.append(Leftover(int(pid), read(f"/proc/{pid}/comm")))
-    return found
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            name, _, rest = file.read(256).partition(b"(")[2].rpartition(b")")
+            yield int(pid), (name.decode(errors="replace"), int(rest.split()[1]))
 
 
-def _is_rank(pid: str) -> bool:
+def _is_our_rank(pid: int) -> bool:
+    try:
+        # Another network namespace is another container: it holds none of our ports, and is not ours to judge.
+        if os.stat(f"/proc/{pid}").st_uid != os.getuid() or not os.path.samefile(f"/proc/{pid}/ns/net", _OWN_NETWORK):
+            return False
+    except OSError:
+        return False
     variables = "\0" + read(f"/proc/{pid}/environ")
     return "\0LOCAL_RANK=" in variables and "\0WORLD_SIZE=" in variables
 
