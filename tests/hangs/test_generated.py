@@ -18,6 +18,10 @@ def check_verdict(program, cause):
     assert cause is not None and cause.code in CODES.get(program.fault, {"collective-mismatch"}), cause
     if "cycle" in cause.summary:  # Each rank on a cycle has its part in it.
         assert program.culprit in cause.ranks, cause
+    elif not cause.ranks and any("Gloo aborted" in line for line in cause.evidence):
+        # A real abort can come while the rank that would make a majority still sleeps.
+        assert any("No such call is known" in line for line in cause.evidence), cause
+        assert any(program.culprit in place.ranks for place in cause.locations), cause
     else:
         assert list(cause.ranks) == [program.culprit], cause
 

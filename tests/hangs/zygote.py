@@ -4,11 +4,13 @@ A job of four ranks then starts in a tenth of a second instead of ten. Each chil
 this module, so it ends as any Python does: through the exception hook and the exit handlers.
 """
 
+import ctypes
 import gc
 import json
 import os
 import runpy
 import select
+import signal
 import sys
 
 import torch
@@ -47,6 +49,7 @@ def serve():
 
 order = serve()
 os.setsid()
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: a killed test leaves no rank behind.
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 log = os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 os.dup2(log, 1)
