@@ -196,6 +196,11 @@ def test_too_few_gpus_fail_the_check(bench, tmp_path):
     assert "4 ranks have only 2 GPUs" in job.fails("gpu-unavailable")["summary"]
 
 
+def test_two_ports_hears_of_its_misspelt_variable_though_the_roll_call_never_ends(bench):
+    bench.script("pass")
+    assert "NCCL_DEBUG" in bench.node(0, env={"NCC_DEBUG": "INFO"}).finding("env-typo")["fix"]
+
+
 def test_no_preflight_skips_it_all(bench):
     bench.script("pass")
     job = bench.start("launch --cpu --no_preflight job.py", {"NCC_DEBUG": "INFO"}).succeeds()

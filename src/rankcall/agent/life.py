@@ -61,7 +61,13 @@ async def _live(request: Request, environ: Mapping[str, str], journal: Journal, 
     interrupts = Interrupts(request.signals)
     card = new_card(request.shape, request.options.policy, request.options.job_id, request.program)
     _allow_files(request.shape.nodes.value)
-    joiner = Joiner(redact_all(card, journal.secrets), handshake.token_from(environ.get(handshake.TOKEN)), journal.note)
+
+    def waiting(notices: list[Finding]) -> None:
+        from rankcall.trials.preflight import before_roll_call
+
+        journal.note([*before_roll_call(request, environ, socket.gethostname()), *notices])
+
+    joiner = Joiner(redact_all(card, journal.secrets), handshake.token_from(environ.get(handshake.TOKEN)), waiting)
     status = 1
     async with contextlib.AsyncExitStack() as undo:
         undo.push_async_callback(joiner.close)

@@ -1,11 +1,19 @@
 """Checks what a job will use before its ranks start, and repairs what is safe. It never stops a job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from rankcall.diagnose import ledger
+from rankcall.diagnose import ledger, variables
+from rankcall.model.finding import Finding
 from rankcall.model.request import Request
 from rankcall.trials.survey import Survey
 from rankcall.trials.team import Team
+
+
+def before_roll_call(request: Request, environ: Mapping[str, str], host: str) -> Sequence[Finding]:
+    """For a node that is kept waiting: its user may be setting debug variables, and preflight may never come."""
+    if request.options.policy.no_preflight:
+        return []
+    return ledger.findings({"variables": {0: variables.misspelt({**environ, **request.exports})}}, [host])
 
 
 async def preflight(team: Team, request: Request, environ: Mapping[str, str]) -> Mapping[str, str]:
