@@ -19,7 +19,7 @@ accelerate = pytest.importorskip("accelerate")
 seeded = settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
-@pytest.mark.parametrize("size", [None, 2, 3])
+@pytest.mark.parametrize("size", [None, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_batches_rates_metrics_and_weights_are_identical(tmp_path, size):
     records = {}
     for name, prefix in {"theirs": [], "ours": [REDIRECT]}.items():

@@ -45,11 +45,12 @@ def test_different_models_are_named(tmp_path):
     assert {place["line"] for place in findings[0]["locations"]} == {4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
         ("FSDP", ["--use_fsdp", "--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"]),
-        pytest.param("DEEPSPEED", ["--use_deepspeed", "--zero_stage", "3"], marks=pytest.mark.slow),
+        ("DEEPSPEED", ["--use_deepspeed", "--zero_stage", "3"]),
     ],
 )
 def test_the_launchers_flags_shard_on_the_cpu_and_draw_no_error(tmp_path, kind, flags):
