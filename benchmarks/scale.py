@@ -50,10 +50,11 @@ def real_agents(count: int) -> bool:
         took = time.monotonic() - began
         statuses = {each.wait() for each in [launcher, *launchers]}
         report = json.loads((main.home / "run" / "report.json").read_text())
+    codes = sorted({finding["code"] for finding in report["findings"]})
     unchecked = [row for row in report["checks"] if row["name"] == "Gloo path" and row["result"] != "passed"]
     figure = (
         f"{count} real agents: roll call {agreed or took:.1f} s, with preflight {took:.1f} s; "
-        f"main agent {cpu:.1f} s of CPU and {peak / 1e6:.0f} MB; findings: {sorted({finding['code'] for finding in report['findings']})}"
+        f"main agent {cpu:.1f} s of CPU and {peak / 1e6:.0f} MB; findings: {codes}"
     )
     return verdict(figure, statuses == {0} and bool(report["checks"]) and not unchecked)
 
