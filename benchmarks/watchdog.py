@@ -1,6 +1,6 @@
 """The watchdog's times and costs: how soon it names a hang, its CPU beside torchrun's, and its memory.
 
-Usage: python benchmarks/watchdog.py [times] [cpu] [memory] [start] [scale] [--collectives N] [--rounds N]
+Usage: python benchmarks/watchdog.py [times] [cpu] [memory] [start] [scale] [--collectives N] [--steps N] [--rounds N]
 """
 
 import argparse
@@ -49,10 +49,10 @@ def steps(count):
     for _ in range(count):
         model(torch.ones(8, 64)).sum().backward()
         dist.all_reduce(torch.ones(1))
-steps(1500)  # The recorder's ring is full from here on.
-mark(f"warm{rank}"); until("go")
-steps(8000)
-mark(f"done{rank}"); until("read")
+steps({count} // 5)  # The recorder's ring fills.
+mark(f"warm{{rank}}"); until("go")
+steps({count})
+mark(f"done{{rank}}"); until("read")
 """
 COLLECTIVES = """
 one = torch.zeros(1)
@@ -106,9 +106,9 @@ def times(_: argparse.Namespace) -> Iterator[bool]:
         yield rig.verdict(f"{name}: {code} after {seconds:.1f} s (at most {allowed} s)", seconds <= allowed)
 
 
-def cpu_of_steps(*prefix: str) -> tuple[float, float]:
+def cpu_of_steps(count: int, *prefix: str) -> tuple[float, float]:
     """CPU seconds of all the job's processes, and of those among them that are no ranks, during the timed steps."""
-    with launched(STEPS, *prefix) as (folder, launcher):
+    with launched(STEPS.format(count=count), *prefix) as (folder, launcher):
         wait_for(launcher, folder / "warm0", folder / "warm1")
         before = {process: sum(process.cpu_times()[:2]) for process in family(launcher)}
         (folder / "go").touch()
@@ -118,7 +118,7 @@ def cpu_of_steps(*prefix: str) -> tuple[float, float]:
 
 
 def cpu(options: argparse.Namespace) -> Iterator[bool]:
-    rounds = [(cpu_of_steps("rankcall"), cpu_of_steps()) for _ in range(options.rounds)]
+    rounds = [(cpu_of_steps(options.steps, "rankcall"), cpu_of_steps(options.steps)) for _ in range(options.rounds)]
     ratios = sorted(ours[0] / theirs[0] for ours, theirs in rounds)
     for index, name in enumerate(["rankcall", "torchrun"]):
         total, launcher = (statistics.median(pair[index][part] for pair in rounds) for part in (0, 1))
@@ -176,6 +176,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--collectives", type=int, default=1_000_000)
+    parser.add_argument("--steps", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
