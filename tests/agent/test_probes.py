@@ -234,6 +234,21 @@ async def test_a_rank_outlives_its_agent_unharmed(node):
     assert process.communicate() == ("\ndone\n", "") and process.returncode == 0
 
 
+@pytest.mark.fires("watch-degraded")
+def test_a_folder_that_cannot_be_made_is_a_warning_and_the_ranks_still_run(tmp_path, monkeypatch):
+    def refuse(**_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tempfile.mkdtemp", refuse)
+
+    async def main():
+        async with opened(tmp_path) as node:
+            return await node.finish(node.start("import torch")), node.listener.notices
+
+    view, [notice] = asyncio.run(main())
+    assert (view.ending, notice.code, notice.severity) == (Ending(0), "watch-degraded", "warning")
+
+
 @on_a_node
 async def test_garbage_on_the_socket_harms_nothing(node):
     source = """import os, socket, torch

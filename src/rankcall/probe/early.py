@@ -121,6 +121,11 @@ def _after_fork() -> None:
         os.close(parent.stack_file)
 
 
+def _at_exit() -> None:
+    if process.session is not None:
+        contained(process.session.leaving)
+
+
 def _is_uncaught() -> bool:
     """Whether Python itself has called the hook. Some libraries call it to print an exception, and carry on."""
     frame: FrameType = sys._getframe()
@@ -187,8 +192,7 @@ def start() -> None:
         return
     sys.meta_path.insert(0, _TorchFinder())
     _hook_exceptions()
-    # The first to be registered runs last: the script's own exit handlers may still communicate.
-    atexit.register(lambda: process.session and contained(process.session.leaving))
+    atexit.register(_at_exit)  # The first to be registered runs last, and the script's own may still communicate.
     os.register_at_fork(after_in_child=lambda: contained(_after_fork))
     faulthandler.enable = _enable
     if process.rank is not None:
