@@ -11,7 +11,7 @@ needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="nee
 @pytest.fixture(scope="module")
 def ddp_job(tmp_path_factory):
     # As under torchrun: nothing says that the ranks run on the CPU.
-    env = {"ACCELERATE_USE_CPU": "", "CUDA_VISIBLE_DEVICES": ""}
+    env = {"ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": ""}
     return run(tmp_path_factory.mktemp("ddp"), 2, JOBS / "ddp_checks.py", env=env, check=False)
 
 
