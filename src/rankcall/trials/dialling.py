@@ -22,6 +22,7 @@ from rankcall.wire.background import first_of, settle
 PASSWORD_BYTES = 16  # The dialler says the first half, and the listener the second.
 LARGE = 32 << 10  # Several packets at any Ethernet MTU, and within the window of a socket that nobody reads.
 BUSY_PATIENCE = 8
+SIZING_PATIENCE = 0.4  # A dial with a smaller MTU only finds a number for the fix, and must not hold the warning up.
 LONGEST_DIAL = 16  # Seconds, with all steps at their slowest.
 
 _HALF = PASSWORD_BYTES // 2
@@ -91,7 +92,7 @@ async def listening(endpoints: Iterable[Endpoint], password: bytes) -> AsyncIter
 
 async def dial_all(dials: Sequence[Dial], patience: float) -> list[Dialled]:
     """Tries all at once. `patience` is the time that a packet gets to be answered by the other kernel."""
-    outcomes = await asyncio.gather(*(_dial(dial, patience) for dial in dials))
+    outcomes = await asyncio.gather(*(_dial(dial, SIZING_PATIENCE if dial.mtu else patience) for dial in dials))
     return [Dialled(dial.node, dial.address, dial.mtu, end) for dial, end in zip(dials, outcomes, strict=True)]
 
 
