@@ -110,7 +110,7 @@ def faulty(seed, most_ranks=8):
             "other type": [replace(step, dtype="Double")],
             "skipped": [],
             "stuck": [Step("block")],
-            "recv for send": [replace(step, op="recv", tag=99_999)],
+            "recv for send": [replace(step, op="recv", tag=60)],  # No other call has this tag, even modulo 61.
         }[fault]
     lanes = tuple((tuple(steps), lanes[1]) if rank == culprit else lanes for rank, lanes in enumerate(program.lanes))
     return replace(program, lanes=lanes, fault=fault, culprit=culprit)

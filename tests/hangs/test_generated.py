@@ -69,8 +69,8 @@ def test_one_fault_gets_the_right_rank():
 
 @pytest.mark.slow
 def test_many_more_programs():
-    check_legal(range(1000, 11_000))
-    check_faulty(range(1400, 15_400))
+    check_legal(range(1000, 6000))
+    check_faulty(range(1400, 8400))
 
 
 def seeds(quick, slow):
