@@ -115,6 +115,8 @@ class RankAttempt:
             )
             env = {**rank_environment(site.request, session.plan, seat, site.environ), **variables}
             env.pop(TOKEN, None)
+            if site.request.protocol == "plain":
+                env["RANKCALL_PROBE_PARENT"] = str(os.getpid())
             argv = command(seat)
             with contextlib.ExitStack() as files:
                 try:

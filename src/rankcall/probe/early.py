@@ -32,6 +32,8 @@ class Process:
         # A launcher's own process may have RANK, as in a Kubeflow pod, but only a rank has LOCAL_RANK too.
         rank = os.environ.get("RANK", "")
         self.rank = int(rank) if rank.isdigit() and "LOCAL_RANK" in os.environ else None
+        if os.environ.get("RANKCALL_PROBE_PARENT") == str(os.getppid()):
+            self.rank = 0  # Accelerate's single process, which gets no rank variables.
         self.main = _thread.get_ident()
         self.stack_file = -1
         self.labels: dict[int, str] = {}  # By thread.
