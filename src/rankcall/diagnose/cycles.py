@@ -105,7 +105,8 @@ def finding(cycle: dict[int, Wait], waits: Waits) -> Finding:
     sides = sorted(by_call.values(), key=len)
     # Where most of the cycle is in one collective, the rest have gone astray. Otherwise each rank has its part in it.
     most = cycle[sides[-1][0]].call
-    agreed = len(sides) > 1 and 2 * len(sides[-1]) > len(cycle) and (most.number or most is FORMING)
+    one_call_each = all(len(waits.of[rank]) == 1 for rank in cycle)
+    agreed = one_call_each and len(sides) > 1 and 2 * len(sides[-1]) > len(cycle) and (most.number or most is FORMING)
     odd = sorted(rank for side in sides[:-1] for rank in side) if agreed else list(cycle)
     parts = [f"{words.ranks(side)} in {callers.name(waits.views[side[0]], cycle[side[0]].call)}" for side in sides[:4]]
     parts += ["others"] if len(sides) > 4 else []

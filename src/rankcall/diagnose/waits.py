@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from rankcall.diagnose.bystanders import has_failed, is_bystander, said
@@ -95,8 +96,10 @@ class Team:
             posted = other.op == opposite and not other.done and other.peer in (rank, None)
             if posted and other.tag % CHANNELS == channel:
                 return Missing()
-        # What the peer has finished and this rank has not is on its way.
-        on_its_way = _finished(theirs, opposite, (rank, None), channel) > _finished(mine, call.op, [call.peer], channel)
+        # What the peer has finished is on its way, unless this rank has finished it too or an earlier call takes it.
+        earlier = sum(other == call for other in takewhile(lambda other: other is not call, mine.calls))
+        taken = _finished(mine, call.op, [call.peer], channel) + earlier
+        on_its_way = _finished(theirs, opposite, (rank, None), channel) > taken
         return Missing(unsure=[call.peer]) if on_its_way else Missing(behind=[call.peer])
 
 
