@@ -76,6 +76,14 @@ def test_lone_rank_that_vanished_under_another_launcher_is_a_suspect_and_two_are
     assert cause_of(failed(0, RESET), *gone).code is Code.CAUSE_UNKNOWN
 
 
+def test_models_that_prepare_refuses_accuse_no_rank_of_crashing():
+    message = "`prepare` got different models:\n  rank 0: [4] float32\n  rank 1: [4] bfloat16\nBuild the same model."
+    refusal = Raised("rankcall.train.errors.ModelMismatchError", message, [SCRIPT])
+    cause = cause_of(failed(0, refusal), failed(1, refusal))
+    assert (cause.code, cause.ranks, cause.fix) == (Code.MODEL_MISMATCH, (), "Build the same model.")
+    assert "  rank 1: [4] bfloat16" in cause.evidence
+
+
 def test_absurd_length_from_an_object_gather_is_not_a_lack_of_memory():
     stack = [Frame(TORCH.file, 1, "all_gather_object"), SCRIPT]
     for size, code in [("more than 1EB memory", Code.DATA_CORRUPTED), ("2.00 GiB", Code.GPU_OUT_OF_MEMORY)]:

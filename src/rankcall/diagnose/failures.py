@@ -62,6 +62,10 @@ def own_failure(views: Sequence[RankView]) -> Finding:
             evidence=[_headline(first.raised), "Nothing shows that the ranks were out of step."],
             fix="Run `rankcall test` with the same flags: it verifies every payload and names a bad link or GPU pair.",
         )
+    if first.raised and first.raised.type.endswith(".ModelMismatchError"):  # Our Accelerator raises it on every rank.
+        summary, *evidence = first.raised.message.splitlines() or ["`prepare` got different models"]
+        fix = evidence.pop() if evidence else "Build the same model on every rank."
+        return Finding(code=Code.MODEL_MISMATCH, summary=summary, locations=places, evidence=evidence, fix=fix)
     code, what, fix = _describe(first, "that line" if places else "the rank's own output above", len(views) > 1)
     evidence = [*(_details(first.raised) if first.raised else []), *first.last_words]
     return Finding(
