@@ -41,7 +41,9 @@ def test_hang_under_another_launcher_is_named_and_ended(bench, launcher):
 
 
 def test_torchrun_restarts_after_we_end_its_hung_ranks_and_its_success_stands(bench):
-    bench.script(SKIPS_A_GATHER)
+    # torchrun keeps its store over a restart, where a rank may read its peer's old address.
+    own_store = '"gloo", f"file://{os.getcwd()}/store-{os.environ[\'TORCHELASTIC_RESTART_COUNT\']}", None, 2, RANK'
+    bench.script(SKIPS_A_GATHER.replace('"gloo"', own_store))
     run = bench.start("watch -- torchrun --standalone --nproc_per_node 2 --max_restarts 1 job.py").succeeds()
     (attempt,) = run.report["attempts"]
     names_both_lines(attempt["cause"], bench)

@@ -74,6 +74,8 @@ def test_lone_rank_that_vanished_under_another_launcher_is_a_suspect_and_two_are
     cause = cause_of(failed(0, RESET), gone[0])
     assert (cause.code, cause.certainty, cause.ranks) == (Code.RANK_KILLED, Certainty.LIKELY, [1])
     assert cause_of(failed(0, RESET), *gone).code is Code.CAUSE_UNKNOWN
+    refused = Raised("RuntimeError", "Gloo connectFullMesh failed: Connection refused")
+    assert cause_of(failed(0, refused), gone[0]).code is Code.CAUSE_UNKNOWN
 
 
 def test_models_that_prepare_refuses_accuse_no_rank_of_crashing():

@@ -24,7 +24,7 @@ def weigh(scene: Scene, order: Sequence[int] = ()) -> Finding:
         or _own_fault(culprits, scene)
         or _broken_path(bystanders, scene)
         or _lost_node(scene)
-        or _vanished(scene)
+        or _vanished(bystanders, scene)
         or _unknown(bystanders, scene)
     )
     if cause.code is not Code.CAUSE_UNKNOWN and (others := felt_it - set(cause.ranks)):
@@ -70,10 +70,13 @@ def _lost_node(scene: Scene) -> Finding | None:
     )
 
 
-def _vanished(scene: Scene) -> Finding | None:
-    """Under `watch` exit statuses are the other launcher's. It kills ranks too, so only a lone one is a suspect."""
+def _vanished(bystanders: Sequence[RankView], scene: Scene) -> Finding | None:
+    """Under `watch` exit statuses are the other launcher's. It kills ranks too, after one has failed.
+
+    So a rank is a suspect only if it alone went, and the others' errors say that a peer had gone before them.
+    """
     silent = [view for view in scene.ranks if view.pid and view.ending == Ending() and not view.leaving]
-    if len(silent) != 1:
+    if len(silent) != 1 or not all(" by peer" in said(view) for view in bystanders):
         return None
     return Finding(
         code=Code.RANK_KILLED,
