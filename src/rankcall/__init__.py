@@ -4,7 +4,9 @@ The training API has Accelerate's names. They load on first use, because the lau
 must not import torch.
 """
 
+import gc
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -32,11 +34,22 @@ _HOMES = {name: module for module, names in _NAMES.items() for name in names.spl
 _MODULES = (*_NAMES, "logging", "optimizer", "scheduler", "tracking")
 
 
+def _load(module: str) -> ModuleType:
+    """An import makes no garbage, and a collection in the middle of one walks all of torch's objects, for 0.1 s."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"{__name__}.{module}")
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(_load(_HOMES[name]), name)
     if name in _MODULES:
-        return import_module(f"{__name__}.{name}")
+        return _load(name)
     return import_module(f"{__name__}.train.refused").missing_names(__name__)(name)
 
 
