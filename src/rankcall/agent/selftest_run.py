@@ -74,7 +74,8 @@ class Start:
                 own = {rank: [*log, *filter(None, [self._late.get(rank)])] for rank, log in self._logs.items()}
                 self.run = selftest.merge(own, self._stages, plan)
         gathering = self._session.round(_Logs(own), self._settle, Run, GATHERING)
-        self.run = await self._launcher.unless_ended(gathering) or self.run
+        merged = await self._launcher.unless_ended(gathering)
+        self.run = merged or self.run
         return self
 
     def _settle(self, entries: Mapping[int, _Logs]) -> dict[int, Run]:

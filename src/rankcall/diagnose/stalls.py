@@ -52,7 +52,7 @@ class Awaited(NamedTuple):
 
 def follow(waits: Waits, waiters: Iterable[int]) -> Awaited:
     queue = list(waiters)
-    seen, needed, sure = set(queue), set(), set[int]()
+    seen, needed, sure = set(queue), set[int](), set[int]()
     followed: dict[int, object] = {}  # By id: thousands of waits share one list of missing ranks.
     blind = False
     for rank in queue:  # The list grows as it is read.

@@ -170,7 +170,7 @@ def first_transfer(case: Case) -> Finding | None:
         return None
     stuck = min(works, key=lambda one: one.number("seq") or 0) if works else ready[-1]
     if "NET/IB" in routes:
-        where, route = "over RDMA", routes["NET/IB"]
+        where, route = "over RDMA", routes.get("NET/IB")
         causes = [(Code.RDMA_FAULT, "the adapter, the GID or the fabric is wrong"), _P2P]
     elif case.cast.several_nodes:
         where, route = "between the nodes", routes.get("NET/Socket")
