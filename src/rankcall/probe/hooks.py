@@ -9,10 +9,13 @@ import functools
 import inspect
 import os
 import re
+import time
 from typing import Any, Callable
 
 from . import early
 from .ledger import Group, Ledger
+
+PARTING = 0.1  # Seconds.
 
 ledger = Ledger()
 
@@ -26,6 +29,7 @@ def install(torch: Any) -> None:
     c10d = torch.distributed.distributed_c10d
     wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
         (c10d, "_new_process_group_helper", functools.partial(_forming, c10d)),
+        (c10d, "_update_default_pg", _parting),
         (c10d.Work, "wait", _waiting),
         (c10d.ProcessGroup, "send", functools.partial(_posting, "send")),
         (c10d.ProcessGroup, "recv", functools.partial(_posting, "recv")),
@@ -89,6 +93,21 @@ def _begin(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
 def _formed(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
     if not ledger.foreign:
         ledger.formed(str(given["group_name"]), begun[0] if begun else None, set(c10d._world.pg_names.values()))
+
+
+def _parting(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets Gloo's threads finish as `destroy_process_group` drops the default group.
+
+    One needs the GIL to free its last collective's tensors. If DDP's reducer is freed first, it joins that thread while
+    it holds the GIL, and a job that has trained never ends. A busy host makes that race likely.
+    """
+
+    def wrapper(group: Any) -> Any:
+        if group is None:
+            time.sleep(PARTING)
+        return original(group)
+
+    return wrapper
 
 
 def backends_of(c10d: Any, backend: object) -> list[str]:

@@ -1,5 +1,6 @@
 """What a rank can ask and do about its place among the others. The states and the `Accelerator` all have it."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
@@ -57,6 +58,7 @@ class Processes:
 
     def destroy_process_group(self, group: Any = None) -> None:
         if dist.is_available() and dist.is_initialized():
+            time.sleep(0.1)  # Gloo's threads may yet need the GIL, and DDP's reducer holds it while it joins them.
             dist.destroy_process_group(group)
 
     def main_process_first(self) -> AbstractContextManager[None]:
