@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -78,7 +78,8 @@ def launched(source: str, *prefix: str) -> Iterator[tuple[Path, psutil.Popen]]:
             yield folder, launcher
         finally:
             for process in family(launcher) if launcher.poll() is None else ():
-                process.kill()
+                with suppress(psutil.NoSuchProcess):  # A proven hang is ending by itself.
+                    process.kill()
             launcher.wait()
 
 
