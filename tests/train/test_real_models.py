@@ -58,6 +58,7 @@ def lora_base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES / "bert")
+        torch.manual_seed(0)
         __import__("corpus").make_model().save_pretrained(folder / "base")
         del sys.modules["corpus"]
     run(folder, None, JOBS / "lora.py", folder / "base", folder)
