@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import rankcall
+from rankcall.agent.journal import write_all
 from rankcall.model.finding import Refusal, Report
 from rankcall.record import folder, history
 from rankcall.starters import protocol
@@ -62,5 +63,4 @@ def _pass_signals_on(agent: "subprocess.Popen[bytes]") -> None:
 
 def _say(descriptor: int, line: bytes) -> None:
     with contextlib.suppress(OSError):
-        while line:
-            line = line[os.write(descriptor, line) :]
+        write_all(descriptor, line)

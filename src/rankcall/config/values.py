@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from rankcall.config.complaints import nearest, suggestion
 from rankcall.model.codes import Code
+from rankcall.model.request import MOST_RANKS_PER_NODE as MOST_RANKS_PER_NODE
 from rankcall.model.request import Stream
 
 Parser = Callable[[str], object]  # A result of None means "as if not given".
 
 MOST_NODES = 100_000
-MOST_RANKS_PER_NODE = 4096
 LAST_PORT = 65535
 
 _BOOLEANS = {

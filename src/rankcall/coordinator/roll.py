@@ -7,11 +7,10 @@ from rankcall.coordinator.actions import EVERYONE, MAIN, Send
 from rankcall.diagnose import rollcall
 from rankcall.model.finding import Severity
 from rankcall.model.plan import Member, Plan
-from rankcall.model.request import Policy
+from rankcall.model.request import MOST_RANKS_PER_NODE, Policy
 from rankcall.model.roll import Card, RollCall
 from rankcall.wire.messages import Agreed, Leaving, Message, Notice, OtherJob, Stop, Waiting, Welcome
 
-MOST_RANKS = 4096  # On one node.
 MOST_SIGHTINGS = 5
 SILENCE = 10.0  # A host that lost power must not hold its node rank against its own return.
 UPDATE_EVERY = 0.5  # Nodes that come in a rush cost one broadcast, not one each.
@@ -166,7 +165,7 @@ class Roll:
 
 def _is_sane(card: Card) -> bool:
     shape = card.shape
-    return 1 <= shape.ranks.value <= MOST_RANKS and 0 <= (shape.node_rank.value or 0) < shape.nodes.value
+    return 1 <= shape.ranks.value <= MOST_RANKS_PER_NODE and 0 <= (shape.node_rank.value or 0) < shape.nodes.value
 
 
 def _merge(policies: Sequence[Policy]) -> Policy:

@@ -9,6 +9,8 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.setting import Setting
 
+MOST_RANKS_PER_NODE = 4096
+
 Dialect = Literal["launch", "accelerate", "torchrun", "deepspeed"]
 Stream = Literal["stdout", "stderr"]
 
