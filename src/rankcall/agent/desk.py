@@ -3,22 +3,13 @@
 import asyncio
 import contextlib
 import os
-import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from rankcall.agent.journal import Journal
 from rankcall.record.folder import Presence
 
-LONGEST_FOLDER = 60  # A socket's whole path may have about 104 bytes.
 PATIENCE = 10.0
-
-
-@contextlib.contextmanager
-def private_folder() -> Iterator[Path]:
-    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= LONGEST_FOLDER else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="rankcall-", dir=parent, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
 
 
 @contextlib.asynccontextmanager

@@ -12,12 +12,13 @@ from pathlib import Path
 
 from rankcall.agent.attempt import Site
 from rankcall.agent.cards import new_card
-from rankcall.agent.desk import open_desk, private_folder
+from rankcall.agent.desk import open_desk
 from rankcall.agent.guard import Guard, Will
 from rankcall.agent.interrupts import Interrupts
 from rankcall.agent.join import Joiner, Membership
 from rankcall.agent.journal import Journal
 from rankcall.agent.launcher import Launcher
+from rankcall.agent.private_folder import private_folder
 from rankcall.agent.session import Session
 from rankcall.diagnose import launchers
 from rankcall.model import words

@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
 from rankcall.agent import probe_messages as messages
+from rankcall.agent.private_folder import private_folder
 from rankcall.agent.probe_looks import Looker
 from rankcall.agent.probe_messages import Peer
 from rankcall.agent.probe_outside import StackFiles, within
@@ -25,7 +24,6 @@ from rankcall.model.ranks import Ending, Pulse, RankView
 from rankcall.model.request import Options
 
 BOOT = str(Path(__file__).parent.parent / "probe" / "boot")
-LONGEST_FOLDER = 70  # With our own names, a socket's path must fit in 104 bytes (108 on Linux).
 PRINTING_TIME = 0.1  # torch holds back a traceback until our hook has returned.
 UPKEEP_PERIOD = 0.5
 SWEEP_EVERY = 20  # Periods.
@@ -57,6 +55,7 @@ class ProbeHub:
         self.options = options
         self.listener = listener
         self.folder: Path | None = None  # None until opened, and where no folder can be made.
+        self._undo = contextlib.ExitStack()
         self._files = StackFiles()
         self._server: socket.socket | None = None
         self._peers: set[Peer] = set()
@@ -75,7 +74,7 @@ class ProbeHub:
                 self._notice(probe_notes.timeout_needs_probe())
             return
         try:
-            self.folder = _private_folder()
+            self.folder = self._undo.enter_context(private_folder())
             self._files.folder = self.folder
             self._server = socket.create_server(str(self.folder / "socket"), family=socket.AF_UNIX, backlog=1024)
         except OSError as error:
@@ -96,7 +95,7 @@ class ProbeHub:
             self._server = None
         if self.folder:
             self._files.sweep(())
-            shutil.rmtree(self.folder, ignore_errors=True)
+        self._undo.close()
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, with what loads the probe."""
@@ -297,11 +296,3 @@ def _with_torch(roots: Mapping[int, int]) -> list[int]:
     children = process.children_by_parent()
     families = {rank: [root, *process.descendants(root, children)] for rank, root in roots.items()}
     return [rank for rank, pids in families.items() if any(process.has_loaded(pid, "libtorch_python") for pid in pids)]
-
-
-def _private_folder() -> Path:
-    for parent in (os.environ.get("TMPDIR", ""), "/tmp"):
-        if 0 < len(os.fsencode(os.path.abspath(parent))) <= LONGEST_FOLDER and parent:
-            with contextlib.suppress(OSError):
-                return Path(tempfile.mkdtemp(prefix="rankcall-", dir=parent)).absolute()
-    return Path(tempfile.mkdtemp(prefix="rankcall-", dir="/dev/shm"))

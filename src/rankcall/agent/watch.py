@@ -9,8 +9,9 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
-from rankcall.agent.desk import open_desk, private_folder
+from rankcall.agent.desk import open_desk
 from rankcall.agent.journal import Journal
+from rankcall.agent.private_folder import private_folder
 from rankcall.agent.probes import ProbeHub
 from rankcall.agent.watch_attempt import WatchedAttempt
 from rankcall.diagnose import launchers

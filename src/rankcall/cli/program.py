@@ -12,8 +12,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from rankcall.agent.desk import private_folder
 from rankcall.agent.journal import Journal
+from rankcall.agent.private_folder import private_folder
 from rankcall.cli.main import COMMANDS
 from rankcall.cli.watch import watch
 from rankcall.config.own import read_options
