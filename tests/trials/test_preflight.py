@@ -14,6 +14,13 @@ from on_hosts import PORT, add_network, failed, firewall, passed, run
 
 CASES = Path(__file__).parent.parent / "cases"
 SHOW = "import os; print('interface', os.environ.get('GLOO_SOCKET_IFNAME'))"
+SLOW_COLLECTIVE = """\
+import subprocess, torch, torch.distributed as dist
+subprocess.run("tc qdisc add dev eth0 root tbf rate 8mbit burst 64k latency 1s".split(), check=True)
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(2_000_000))  # 8 MB each way, so at least 8 s.
+dist.destroy_process_group()
+"""
 
 
 def check(network, flags="--cpu", **options):
@@ -76,6 +83,24 @@ class TestPaths:
             network.set_port(node, "mtu 1500" if node == 1 else "mtu 9000")
         cause = failed(check(network), "mtu-mismatch")
         assert cause["nodes"] == ["node1"] and "`ip link set eth0 mtu 1500`" in cause["fix"]
+
+    @pytest.mark.slow
+    def test_lost_jumbo_frames_stop_no_job_on_hosts_that_search_for_a_size_themselves(self, hosts):
+        network = hosts(2)
+        for host in network.hosts:
+            jumbo(host)
+            assert host.start(["sh", "-c", "echo 1 > /proc/sys/net/ipv4/tcp_mtu_probing"], "sysctl.log").wait() == 0
+        [warning] = passed(launch(network, SLOW_COLLECTIVE)).found("mtu-mismatch")
+        assert "tcp_mtu_probing" in str(warning["evidence"]) and not warning["paths"]
+
+    @pytest.mark.slow
+    def test_firewall_that_opens_after_preflight_does_not_stop_a_slow_collective(self, hosts):
+        """As a pod's network policy does, which is applied some seconds after the pod has started."""
+        network = hosts(2)
+        for host in network.hosts:
+            firewall(host)
+        script = f"import os; os.system('nft flush ruleset')\n{SLOW_COLLECTIVE}"
+        assert passed(launch(network, script)).found("data-path-blocked")
 
     @pytest.mark.fires("data-corrupted")
     def test_path_that_alters_large_packets(self, hosts):

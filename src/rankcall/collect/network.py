@@ -28,7 +28,7 @@ def endpoints() -> list[Endpoint]:
             scope = socket.if_nametoindex(zone) if zone else 0
             tunnel = "pointopoint" in state.flags
             found.append(Endpoint(name, address, prefix, scope, state.mtu, state.speed, state.isup, tunnel))
-    return sorted(found, key=lambda endpoint: socket.if_nametoindex(endpoint.interface) if _is_v6(endpoint) else 0)
+    return sorted(found, key=lambda e: socket.if_nametoindex(e.interface) if e.family == 6 else 0)
 
 
 def stack() -> str:
@@ -43,6 +43,11 @@ def port_range() -> tuple[int, int]:
     """The ports from which the kernel picks those that Gloo and NCCL listen on."""
     low, high = (read("/proc/sys/net/ipv4/ip_local_port_range") or "32768 60999").split()
     return int(low), int(high)
+
+
+def probes_mtu() -> bool:
+    """Whether TCP tries smaller packets when large ones go unanswered. It waits some seconds before it does."""
+    return read("/proc/sys/net/ipv4/tcp_mtu_probing") in ("1", "2")
 
 
 def gloo_advert(known: Sequence[Endpoint], environ: Mapping[str, str]) -> Advert:
@@ -64,7 +69,7 @@ def gloo_advert(known: Sequence[Endpoint], environ: Mapping[str, str]) -> Advert
 def nccl_advert(known: Sequence[Endpoint], environ: Mapping[str, str], settings: Mapping[str, str]) -> Advert:
     """The interface of NCCL's bootstrap. `settings` is `environ` together with nccl.conf."""
     family = _FAMILIES.get(settings.get("NCCL_SOCKET_FAMILY", ""))
-    usable = [e for e in known if e.running and e.address != "::1" and family in (None, 6 if _is_v6(e) else 4)]
+    usable = [e for e in known if e.running and e.address != "::1" and family in (None, e.family)]
     wanted, variable = settings.get("NCCL_SOCKET_IFNAME", ""), environ.get("NCCL_SOCKET_IFNAME", "")
     if root := settings.get("NCCL_COMM_ID"):
         reason = "NCCL_COMM_ID chooses by subnet"
@@ -80,10 +85,6 @@ def nccl_advert(known: Sequence[Endpoint], environ: Mapping[str, str], settings:
         variable=variable,
         by_user=by_user,
     )
-
-
-def _is_v6(endpoint: Endpoint) -> bool:
-    return ":" in endpoint.address
 
 
 def _first_of_each(known: Sequence[Endpoint]) -> dict[str, Endpoint]:
@@ -119,4 +120,4 @@ def _address_of_own_name(known: Sequence[Endpoint]) -> Endpoint | None:
 def _in_subnet_of(root: str, known: Sequence[Endpoint]) -> list[Endpoint]:
     place = socket.getaddrinfo(root.rpartition(":")[0].strip("[]"), None, type=socket.SOCK_STREAM)[0][4]
     address = ipaddress.ip_address(place[0])
-    return [e for e in known if address in ipaddress.ip_network((e.address, e.prefix), strict=False)]
+    return [endpoint for endpoint in known if address in endpoint.subnet]

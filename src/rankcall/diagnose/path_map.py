@@ -27,10 +27,6 @@ def peers(index: int, count: int) -> list[int]:
     return sorted({(index + sign * step) % count for step in steps for sign in (1, -1)})
 
 
-def family(endpoint: Endpoint) -> int:
-    return 6 if ":" in endpoint.address else 4
-
-
 def is_loopback(address: str) -> bool:
     return address.startswith("127.") or address == "::1"
 
@@ -98,13 +94,16 @@ class PathMap:
 
     def mixes_families(self, backend: str) -> bool:
         """Gloo refuses a pair of one IPv4 and one IPv6 address, and NCCL a connection between them."""
-        return len({family(advert.chosen[0]) for advert in self.adverts[backend].values() if advert.chosen}) > 1
+        return len({advert.chosen[0].family for advert in self.adverts[backend].values() if advert.chosen}) > 1
 
     def is_needed(self, backend: str, failure: Failure) -> bool:
-        """Of each pair of Gloo's ranks only the one with the greater address dials, so a job can get by one way."""
+        """Whether a job on this backend cannot get by with this failure."""
+        if failure.outcome == "large-lost":
+            return not (self.offers[failure.source].probes_mtu and self.offers[failure.target].probes_mtu)
         own = self.adverts[backend][failure.source].chosen
-        if backend != "gloo" or failure.outcome in _EITHER_WAY or len(own) != 1:
+        if backend != "gloo" or failure.outcome == "altered" or len(own) != 1:
             return True
+        # Of each pair of Gloo's ranks only the one with the greater address dials.
         return _packed(own[0]) >= _packed(failure.endpoint)
 
     def repairs(self, backend: str) -> dict[int, Endpoint]:
@@ -117,9 +116,9 @@ class PathMap:
             return {}
         troubled = self._troubled(backend)
         for version in (4, 6):
-            moving = [n for n, advert in adverts.items() if n in troubled or family(advert.chosen[0]) != version]
+            moving = [n for n, advert in adverts.items() if n in troubled or advert.chosen[0].family != version]
             choices = {
-                node: next((other for other in self.verified_others(backend, node) if family(other) == version), None)
+                node: next((other for other in self.verified_others(backend, node) if other.family == version), None)
                 for node in moving
                 if not adverts[node].by_user
             }

@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 
 from rankcall.model.codes import Code
-from rankcall.model.finding import BrokenPath, Finding, Severity
+from rankcall.model.finding import BrokenPath, Finding, PathEnd, Severity
+from rankcall.model.network import Endpoint
 from rankcall.model.ranks import RankView
 
-CODES = frozenset({Code.WRONG_INTERFACE, Code.ADDRESS_TRANSLATED, Code.DATA_PATH_BLOCKED, Code.MTU_MISMATCH})
+_NO_CONNECTION = frozenset({Code.WRONG_INTERFACE, Code.ADDRESS_TRANSLATED, Code.DATA_PATH_BLOCKED})
+CODES = _NO_CONNECTION | {Code.MTU_MISMATCH}
 VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
+
+
+def setting(backend: str, endpoint: Endpoint) -> str:
+    """The value that chooses exactly this interface. NCCL takes a bare name for a prefix."""
+    return f"={endpoint.interface}" if backend == "nccl" else endpoint.interface
 
 
 def is_broken_path(finding: Finding) -> bool:
@@ -17,7 +24,21 @@ def is_broken_path(finding: Finding) -> bool:
 
 def in_use(suspect: Finding, views: Sequence[RankView], backend: str | None = None) -> bool:
     """Whether the ranks run on a path that `suspect` is about. With `backend`, only its paths count."""
-    return any(_runs_on(path, views) for path in suspect.paths if backend in (None, path.backend))
+    paths = [path for path in suspect.paths if backend in (None, path.backend)]
+    if suspect.code in _NO_CONNECTION:  # A firewall may have opened since, or the trial's packets were merely lost.
+        paths = [path for path in paths if not _has_connected(path, views)]
+    return any(_runs_on(path, views) for path in paths)
+
+
+def _has_connected(path: BrokenPath, views: Sequence[RankView]) -> bool:
+    """Gloo connects every pair of a group's ranks as it makes the group. NCCL connects only some, and later."""
+    return path.backend == "gloo" and bool(set.intersection(*(_gloo_groups(end, views) for end in path.ends)))
+
+
+def _gloo_groups(end: PathEnd, views: Sequence[RankView]) -> set[tuple[str, str, str]]:
+    """The Gloo groups that some rank at this end has finished making."""
+    groups = (group for view in views if end.first_rank <= view.rank <= end.last_rank for group in view.groups)
+    return {group.key for group in groups if group.backend == "gloo" and group.name and not group.forming}
 
 
 def _runs_on(path: BrokenPath, views: Sequence[RankView]) -> bool:

@@ -1,5 +1,6 @@
 """Evidence about the paths between nodes."""
 
+import ipaddress
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -17,6 +18,18 @@ class Endpoint(Struct, frozen=True):
     speed: int = 0  # Mbit/s; 0 if unknown.
     running: bool = True
     tunnel: bool = False
+
+    @property
+    def family(self) -> int:
+        """4 or 6."""
+        return 6 if ":" in self.address else 4
+
+    @property
+    def subnet(self) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+        return ipaddress.ip_network((self.address, self.prefix), strict=False)
+
+    def __str__(self) -> str:
+        return f"{self.address} ({self.interface})"
 
 
 class Advert(Struct, frozen=True, kw_only=True):
@@ -37,6 +50,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     stack: str = ""  # Equal for nodes that share a kernel and a network namespace.
     main_address: str = ""  # Where it reached the main node.
     port_range: tuple[int, int] = (32768, 60999)
+    probes_mtu: bool = False  # Its kernel falls back to smaller packets where large ones vanish.
     ports: Mapping[str, int] = field(default_factory=dict)  # Of its listeners, by address.
     password: bytes = b""  # Tells its listeners from whatever else answers at such an address.
 

@@ -1,13 +1,11 @@
 """Finds other networks that all nodes are on, for `rankcall test` to retry with."""
 
-import ipaddress
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from rankcall.collect import nccl, network
-from rankcall.diagnose.path_faults import setting
-from rankcall.diagnose.paths import VARIABLES
+from rankcall.diagnose.paths import VARIABLES, setting
 from rankcall.model.network import Endpoint
 from rankcall.trials.survey import PATIENCE, ask
 from rankcall.trials.team import Team
@@ -32,7 +30,7 @@ async def other_networks(team: Team, backend: str, environ: Mapping[str, str]) -
             return network.gloo_advert(known, environ).others
         return network.nccl_advert(known, environ, nccl.nccl_settings(environ)).others
 
-    own = {str(ipaddress.ip_network((e.address, e.prefix), strict=False)): e for e in await ask(read, PATIENCE) or ()}
+    own = {str(endpoint.subnet): endpoint for endpoint in await ask(read, PATIENCE) or ()}
 
     def settle(entries: Mapping[int, Spare]) -> dict[int, Shared]:
         # Every host has the same Docker bridge, at the same address.

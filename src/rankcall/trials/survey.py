@@ -72,7 +72,7 @@ class Survey:
             **devices,
         }
         if not self._alone:
-            self.traits = await ask(self._traits) or Traits()
+            self.traits = await self._traits()
 
     @property
     def uses_nccl(self) -> bool:
@@ -126,18 +126,20 @@ class Survey:
             addresses=[endpoint for endpoint in known if not endpoint.scope][:64],
             stack=network.stack(),
             port_range=network.port_range(),
+            probes_mtu=network.probes_mtu(),
         )
 
-    def _traits(self) -> Traits:
+    async def _traits(self) -> Traits:
         from rankcall.collect.software import digest, flags, program_digest
         from rankcall.diagnose.agreement import settings_to_compare
 
         program, salt = self._request.program, self._plan.run_id
         given = flags(program.arguments, self._environ) if program else {}
         self.flag_names = {digest(flag, salt): flag for flag in given}
+        script = await ask(lambda: program_digest(program)) if program else None
         return Traits(
             versions=self._versions,
-            program=program_digest(program) if program else "",
+            program=script or "",
             arguments={digest(flag, salt): digest(value, salt) for flag, value in given.items()} if program else None,
             settings=settings_to_compare(self._settings),
             gpus=[gpu.uuid for gpu in self._gpus_in_use()],

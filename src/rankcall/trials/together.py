@@ -7,9 +7,9 @@ from msgspec import Struct, field, structs
 
 from rankcall.diagnose import ledger
 from rankcall.diagnose.agreement import Comparison
-from rankcall.diagnose.path_faults import NAMES, PathVerdict, setting
+from rankcall.diagnose.path_faults import NAMES, PathVerdict
 from rankcall.diagnose.path_map import PathMap
-from rankcall.diagnose.paths import VARIABLES
+from rankcall.diagnose.paths import VARIABLES, setting
 from rankcall.model.finding import Check
 from rankcall.model.hosts import Result, Traits, not_checked
 from rankcall.model.network import Dial, Dialled, Offer
