@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,16 @@ def test_a_one_node_step_in_a_larger_allocation_stays_on_one_node(lab):
 def test_more_nodes_than_the_allocation_has_is_explained(lab):
     output = lab.run("srun -N2 rankcall launch --cpu --num_machines 3 tell.py", status=2)
     assert "--num_machines asks for 3 nodes, but Slurm gave this command 2 nodes" in output
+
+
+def test_commands_typed_in_an_interactive_shell_start_one_agent_on_each_node(lab):
+    """A step or a batch job that is started from `srun --pty bash` inherits the variables of that shell's step."""
+    launch = "rankcall launch --cpu size.py"
+    (lab.work / "size.py").write_text("import os, sys; open(sys.argv[1], 'a').write(os.environ['WORLD_SIZE'])")
+    (lab.work / "typed.sh").write_text(
+        f'[ "$SLURM_PROCID" = 0 ] || exit 0\n{launch} bare\nsrun --overlap {launch} step\n'
+        f"srun --overlap -N1 -n1 sbatch -N2 -n2 --wrap '{launch} batch; true'\n"
+    )
+    lab.run([sys.executable, "-c", "import pty; pty.spawn('srun -N2 --pty sh typed.sh'.split())"])
+    wait_until_over(lab)
+    assert [(lab.work / name).read_text() for name in ("bare", "step", "batch")] == ["22"] * 3

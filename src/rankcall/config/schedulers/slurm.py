@@ -1,5 +1,6 @@
 """Slurm, inside a step of srun or in a bare batch script."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -10,6 +11,7 @@ from rankcall.config.schedulers.allocation import Allocation
 from rankcall.model.request import Share, UnderSrun
 from rankcall.model.setting import Origin, Setting
 
+TERMINAL = "/dev/tty"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch, extern and interactive steps from here up.
 _LONGEST_NAME = 253  # As in DNS.
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
@@ -20,9 +22,8 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
     if not (job := environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")):
         return None
     step = environ.get("SLURM_STEP_ID", "0")
-    special = not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP
-    # Under `srun --pty bash`, a typed command runs in the first task only.
-    if "SLURM_STEP_NODELIST" in environ and not special and "SLURM_PTY_PORT" not in environ:
+    in_step = "SLURM_STEP_NODELIST" in environ and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    if in_step and not _is_typed_in_a_shell(environ) and not _is_in_batch_script(environ):
         return _step(environ, f"{job}.{step}")
     return Allocation(
         scheduler="Slurm",
@@ -32,6 +33,29 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
         job_id=Setting(job, Origin("scheduler", "SLURM_JOB_ID")),
         srun=lambda nodes: _srun(environ, nodes),
     )
+
+
+def _is_typed_in_a_shell(environ: Mapping[str, str]) -> bool:
+    """Under `srun --pty bash`, a typed command runs in the first task only.
+
+    The steps that it starts inherit SLURM_PTY_PORT, but not the terminal.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open(TERMINAL, os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _is_in_batch_script(environ: Mapping[str, str]) -> bool:
+    """A job that was submitted from a step inherits that step's variables. slurmd runs a copy of its script."""
+    try:
+        with open(f"/proc/{environ.get('SLURM_TASK_PID')}/cmdline", "rb") as command:
+            return b"/slurm_script\0" in command.read()
+    except OSError:
+        return False
 
 
 def _step(environ: Mapping[str, str], job_id: str) -> Allocation:
