@@ -50,3 +50,11 @@ def test_an_existing_config_is_never_lost(path):
     assert yaml.safe_load(path.read_text()) == yaml.safe_load(first) | {"mixed_precision": "bf16"}
     assert path.with_suffix(".yaml.bak").read_text() == first
     assert yaml.safe_load(first)["distributed_type"] == "MULTI_GPU"
+
+
+def test_an_update_changes_only_what_it_names(path):
+    kept = {"distributed_type": "MULTI_XPU", "same_network": True, "rdzv_backend": "c10d", "enable_cpu_affinity": True}
+    path.parent.mkdir()
+    path.write_text(yaml.safe_dump(kept | {"num_processes": 2}))
+    assert main(["config", "update", "--num_processes", "4"]) == 0
+    assert yaml.safe_load(path.read_text()).items() >= (kept | {"num_processes": 4}).items()

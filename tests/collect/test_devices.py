@@ -2,7 +2,7 @@ import os
 import sys
 
 import pytest
-from fake_nvml import fake_nvml
+from fake_nvml import Card, fake_nvml
 
 from rankcall.collect import devices
 from rankcall.collect.devices import count_devices
@@ -30,6 +30,12 @@ def test_nvml_counts_the_visible_gpus_without_the_ranks_python(tmp_path):
     environ.pop("CUDA_VISIBLE_DEVICES", None)
     assert count_devices("/no/python", environ) == 4
     assert count_devices("/no/python", environ | {"CUDA_VISIBLE_DEVICES": "3,1"}) == 2
+
+
+def test_slices_of_a_gpu_are_counted_by_torch_since_cuda_shows_a_process_only_one(tmp_path):
+    (tmp_path / "torch.py").write_text(INTEL.replace("xpu", "cuda").replace("3", "1"))
+    environ = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"}
+    assert count_devices(sys.executable, environ | fake_nvml(tmp_path, [Card(mig=True)])) == 1
 
 
 def test_without_nvml_the_ranks_torch_counts_other_makes(with_torch):

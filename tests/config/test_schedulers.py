@@ -1,11 +1,13 @@
 """A flag beats the scheduler, which beats the config file; and a command that works today keeps its shape."""
 
+import os
 import shutil
 import subprocess
 
 import pytest
 from config.asking import TWO_GPUS, ask, ranks, refusal, shape
 
+from rankcall.config.schedulers import slurm
 from rankcall.config.schedulers.slurm import expand
 from rankcall.config.values import BadValue
 from rankcall.model.request import Elastic, UnderSrun
@@ -67,18 +69,27 @@ def test_steps_of_one_job_get_their_own_ids_and_ports():
     assert first.shape.main_port.value != second.shape.main_port.value
 
 
-def test_a_task_finds_its_gpu_whether_or_not_it_is_bound_to_one():
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"])
+def test_a_task_finds_its_gpu_whether_or_not_it_is_bound_to_one(variable):
     for visible, local in (("0,1,2", ("2", "3")), ("2", ("0", "1"))):
-        ((_, env),) = ranks(ask("launch s.py", gpus=3, CUDA_VISIBLE_DEVICES=visible, **TASKS))
+        ((_, env),) = ranks(ask("launch s.py", gpus=3, **TASKS, **{variable: visible}))
         assert (env["RANK"], env["LOCAL_RANK"], env["LOCAL_WORLD_SIZE"]) == ("6", *local)
 
 
 def test_a_batch_script_calls_srun_unless_the_node_is_placed_by_hand():
     assert "--nodes=3" in ask("launch s.py", **BATCH).start.options
     assert "--nodes=2" in ask("launch --num_machines 2 s.py", **BATCH).start.options
-    assert isinstance(ask("launch s.py", SLURM_PTY_PORT="1", **STEP).start, UnderSrun)
     assert ask("launch --num_machines 1 s.py", **BATCH).start is None
     assert ask("launch --nnodes 3 --node_rank 0 --master_addr n08 s.py", **BATCH).start is None
+
+
+def test_only_the_shell_that_has_sruns_terminal_calls_srun_again(monkeypatch):
+    environ = STEP | {"SLURM_PTY_PORT": "1"}
+    monkeypatch.setattr(slurm, "TERMINAL", "absent")
+    assert ask("launch s.py", **environ).start is None
+    monkeypatch.setattr(slurm, "TERMINAL", os.devnull)
+    assert isinstance(ask("launch s.py", **environ).start, UnderSrun)
+    assert ask("launch s.py", SLURM_TASK_PID=str(os.getpid()), **environ).start is None
 
 
 @pytest.mark.parametrize(
@@ -103,6 +114,12 @@ def test_an_elastic_pytorchjob_goes_to_torchelastic():
     assert isinstance(request.start, Elastic) and request.exports["ACCELERATE_MIXED_PRECISION"] == "bf16"
     flags = "--nnodes=1:4 --rdzv_endpoint=job-0:1 --module --rdzv_backend=c10d --nproc_per_node=2"
     assert request.start.command[1:] == f"-m torch.distributed.run {flags} pkg --x".split()
+
+
+@pytest.mark.parametrize(("flags", "each"), [("--num_processes 3", "3"), ("", "auto")])
+def test_accelerates_count_is_each_pods_in_an_elastic_pytorchjob(flags, each):
+    request = ask(f"accelerate --multi_gpu {flags} s.py", gpus=4, PET_NNODES="1:4", PET_RDZV_ENDPOINT="job-0:1")
+    assert f"--nproc_per_node={each}" in request.start.command
 
 
 @pytest.mark.skipif(not shutil.which("scontrol"), reason="needs Slurm's client")

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 
 from rankcall.collect.devices import count_devices
 from rankcall.config import values
-from rankcall.config.accelerate_file import MOST_BYTES, add_config, default_path
+from rankcall.config.accelerate_file import add_config, default_path, read_config
 from rankcall.config.command_line import read_flags
 from rankcall.config.complaints import conflict, invalid, quoted
 from rankcall.config.counts import share_out
-from rankcall.config.files import read_text
 from rankcall.config.flags import accelerate, dialects
 from rankcall.config.flags.row import Flag
 from rankcall.config.given import Entry, Given
 from rankcall.config.interpreter import choose_python
-from rankcall.config.strategy import choose_strategy
+from rankcall.config.strategy import Strategy, choose_strategy
 from rankcall.config.writer import config_document, write_config
 from rankcall.model.finding import Refusal
 from rankcall.model.setting import Origin, Setting
@@ -48,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     if not mode and set(given.entries) <= {"config_file"}:
         _interview(given)
-    config = add_config(path, read_text(path, "the config file", MOST_BYTES), given) if mode == "update" else None
+    config = add_config(path, read_config(path), given) if mode == "update" else None
     strategy = choose_strategy(given, config)
     if strategy.cpu and strategy.kind in _TYPES:
         raise conflict(f"a config file cannot hold both {strategy.origin} and --cpu", "Pass --cpu at the launch.")
@@ -56,16 +55,26 @@ def main(argv: Sequence[str]) -> int:
         raise conflict(f"machine_rank is {given['node_rank']}, but num_machines is {given['nodes']}", "Count from 0.")
     ranks = given["world"] or _usual_ranks(given, cpu=strategy.cpu)
     share_out(given, Setting(ranks, Origin("flag", "num_processes")), given.setting("nodes"))
-    if strategy.origin.kind == "file" and not given["cpu"] and not given.commanded("world"):
-        distributed_type = given["distributed_type"]
-    else:
-        several = "MULTI_CPU" if strategy.cpu or (strategy.kind == "unstated" and not _devices()) else "MULTI_GPU"
-        distributed_type = _TYPES.get(strategy.kind, several if ranks > 1 else "NO")
+    distributed_type = _distributed_type(given, strategy, ranks)
     given.put("cpu", Setting(strategy.cpu))
     kept = write_config(path, config_document(given, distributed_type, ranks))
     sys.stderr.writelines(map(render, given.all_warnings()))
     print(f"Wrote {path}." + (f" The file that was there is now {kept}." if kept else ""))
     return 0
+
+
+def _distributed_type(given: Given, strategy: Strategy, ranks: int) -> str:
+    if strategy.origin.kind == "file" and not given["cpu"]:
+        # An update keeps the file's type, unless its new count turns one process into several, or the reverse.
+        resized = given.commanded("world") and (strategy.kind == "single") != (ranks == 1)
+        if not resized:
+            return str(given["distributed_type"])
+    if strategy.kind in _TYPES:
+        return _TYPES[strategy.kind]
+    if ranks == 1:
+        return "NO"
+    on_cpus = strategy.cpu or (strategy.kind == "unstated" and not _devices())
+    return "MULTI_CPU" if on_cpus else "MULTI_GPU"
 
 
 @functools.cache
@@ -74,7 +83,12 @@ def _devices() -> int:
 
 
 def _usual_ranks(given: Given, *, cpu: bool) -> int:
-    each = 1 if cpu else given["gpu_ids"].count(",") + 1 if given["gpu_ids"] else max(_devices(), 1)
+    if cpu:
+        each = 1
+    elif given["gpu_ids"]:
+        each = len(given["gpu_ids"].split(","))
+    else:
+        each = max(_devices(), 1)
     return each * int(given["nodes"])
 
 

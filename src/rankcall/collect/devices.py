@@ -26,7 +26,8 @@ def count_devices(python: str, environ: Mapping[str, str]) -> int:
     A driver that does not answer raises Refusal: to guess 0 would quietly start a GPU job on one process.
     """
     facts = query_gpus(environ)
-    if facts and facts.present and not facts.trouble:
+    # CUDA shows a process fewer MIG slices than CUDA_VISIBLE_DEVICES may list, so torch's own count asks CUDA then.
+    if facts and facts.present and not any(gpu.mig for gpu in facts.visible):
         return len(facts.visible)
     try:
         return int(ask_python(python, "devices", environ))

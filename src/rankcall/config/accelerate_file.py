@@ -78,9 +78,14 @@ def find_config(given: Given, environ: Mapping[str, str]) -> tuple[str, str] | N
     path = given["config_file"]
     if path is None and not given["cpu"] and os.path.isfile(default_path(environ)):
         path = default_path(environ)
-    return (
-        (os.path.expanduser(path), read_text(os.path.expanduser(path), "the config file", MOST_BYTES)) if path else None
-    )
+    if path is None:
+        return None
+    path = os.path.expanduser(path)
+    return path, read_config(path)
+
+
+def read_config(path: str) -> str:
+    return read_text(path, "the config file", MOST_BYTES)
 
 
 def add_config(path: str, text: str, given: Given) -> ConfigFile:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Severity
 from rankcall.model.secrets import redact
+from rankcall.model.setting import Origin
 
 LONGEST_QUOTE = 80
 
@@ -15,6 +16,10 @@ def invalid(summary: str, fix: str, *evidence: str) -> Refusal:
 
 def conflict(summary: str, fix: str, *evidence: str) -> Refusal:
     return Refusal(Finding(code=Code.CONFIG_CONFLICT, summary=summary, evidence=evidence, fix=fix))
+
+
+def exclusive(first: Origin, second: Origin) -> Refusal:
+    return conflict(f"{first} and {second} rule each other out", "Keep one of the two.")
 
 
 def ignored(summary: str, fix: str, *evidence: str) -> Finding:

@@ -24,7 +24,9 @@ def elastic_request(job: Job, program: Program | None, python: Setting[str]) -> 
     for flag in dialects.rows(dialects.TORCHRUN):
         if flag.key in given.entries and given.commanded(flag.key) and given[flag.key] is not False:
             command.append(f"--{flag.name}" + (f"={given.entries[flag.key].text}" if flag.parse else ""))
-    if job.follows_accelerate and not given["ranks"] and not job.strategy.cpu:
+    if given["ranks"] and "ranks" not in given.entries:  # Accelerate's num_processes, beside PET_NNODES.
+        command.append(f"--nproc_per_node={given['ranks']}")
+    elif job.follows_accelerate and not given["ranks"] and not job.strategy.cpu:
         command.append(f"--nproc_per_node={max(job.count_devices(), 1)}")
     ranks = given.setting("ranks") if isinstance(given["ranks"], int) else Setting(1)
     strategy = structs.replace(job.strategy, kind="ddp") if job.strategy.kind == "single" else job.strategy

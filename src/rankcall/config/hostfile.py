@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.complaints import conflict, invalid, quoted, suggestion
+from rankcall.config.complaints import conflict, exclusive, invalid, quoted, suggestion
 from rankcall.config.files import read_text
 from rankcall.config.given import parse
 from rankcall.model.request import Host
@@ -44,7 +44,7 @@ def read_hostfile(path: str) -> dict[str, Setting[int]]:
 def select(slots: Mapping[str, Setting[int]], include: Setting[str] | None, exclude: Setting[str] | None) -> list[Host]:
     """The hosts that a filter leaves, in the file's order."""
     if include and exclude:
-        raise conflict(f"{include.origin} and {exclude.origin} rule each other out", "Keep one of the two.")
+        raise exclusive(include.origin, exclude.origin)
     if not (chosen := include or exclude):
         return [Host(name, count) for name, count in slots.items() if count.value]
     named = _read_filter(chosen, slots)
@@ -70,5 +70,7 @@ def _read_filter(chosen: Setting[str], slots: Mapping[str, Setting[int]]) -> dic
             raise invalid(f"{chosen.origin} names {quoted(name)}, which is not among the hosts", fix)
         origin = Origin("flag", f"a slot of {name} in {chosen.origin}")
         slot = values.whole(0, slots[name].value - 1)
-        named.setdefault(name, set()).update(parse(slot, number, origin) for number in numbers.split(",") if colon)
+        named.setdefault(name, set())
+        if colon:
+            named[name].update(parse(slot, number, origin) for number in numbers.split(","))
     return named

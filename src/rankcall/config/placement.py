@@ -1,14 +1,13 @@
 """Decides which machines take part: those of a hostfile, of `--hosts` or of a scheduler, or just as declared."""
 
 import os
-import re
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from rankcall.config import values
 from rankcall.config.assignment import Assignment
-from rankcall.config.complaints import conflict, ignored, invalid, tolerated, unsupported
+from rankcall.config.complaints import conflict, exclusive, ignored, invalid, tolerated, unsupported
 from rankcall.config.counts import share_out
 from rankcall.config.forwarded import forwarded_variables
 from rankcall.config.given import Given, derived, parse
@@ -21,6 +20,8 @@ from rankcall.model.setting import Origin, Setting
 from rankcall.model.words import counted
 
 DEFAULT_HOSTFILE = "/job/hostfile"
+# Slurm binds a task to its GPUs with the variable of their make: NVIDIA's, AMD's or Intel's.
+_BINDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -52,7 +53,8 @@ def _by_scheduler(job: Job) -> Placement:
     one_each = allocation and allocation.scheduler == "mpirun" and allocation.spans(given["world"])
     share, srun = follow(allocation, given, own_command=job.dialect == "launch" or bool(job.strategy.cpu and one_each))
     # A task that is bound to one GPU, as by --gpus-per-task=1, must have local rank 0 to find it.
-    bound = not job.strategy.cpu and re.fullmatch(r"[^,]+", job.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    lists = [job.environ[name] for name in _BINDING_VARIABLES if job.environ.get(name)]
+    bound = not job.strategy.cpu and any("," not in devices for devices in lists)
     return Placement(share=None if bound else share, start=srun)
 
 
@@ -66,7 +68,7 @@ def _accelerate_calls_deepspeed(job: Job) -> bool:
 
 def _named_hosts(given: Given, hosts: Setting[Sequence[str]]) -> list[Host]:
     if clash := given.commanded("hostfile") or given.commanded("node_rank"):
-        raise conflict(f"{hosts.origin} and {clash.origin} rule each other out", "Keep one of the two.")
+        raise exclusive(hosts.origin, clash.origin)
     names = [parse(host_name, name, hosts.origin) for name in hosts.value]
     if len(set(names)) < len(names):
         raise invalid(f"{hosts.origin} names a host twice", "Name each host once; --nproc_per_node sets its ranks.")
@@ -87,7 +89,7 @@ def _from_hostfile(job: Job, deepspeed: bool) -> Placement:
     through_accelerate = deepspeed and job.dialect != "deepspeed"
     count = None if through_accelerate else given.commanded("nodes") or given.commanded("ranks")
     if count and (chosen := include or exclude):
-        raise conflict(f"{chosen.origin} and {count.origin} rule each other out", "Keep one of the two.")
+        raise exclusive(chosen.origin, count.origin)
     if not (path := _hostfile_path(job, must_exist=job.dialect != "deepspeed")):
         return _on_this_host(job, deepspeed)
     hosts = select(read_hostfile(path), include, exclude)
@@ -155,7 +157,7 @@ def _take_own_seat(job: Job, hosts: Sequence[Host], origin: Origin) -> Host:
             stated = f"the node rank is {node_rank}" if node_rank.given else "no node rank is given"
             raise conflict(f"{origin.file} gives {len(hosts)} hosts to start by hand, but {stated}", fix)
         if not given.find("main_address"):
-            given.put("main_address", Setting(hosts[0].name.rpartition("@")[2], origin))
+            given.put("main_address", Setting(hosts[0].address, origin))
     _seat(given, hosts[node_rank.value], Setting(len(hosts), origin), node_rank)
     return hosts[node_rank.value]
 
@@ -183,5 +185,5 @@ def _over_ssh(job: Job, hosts: Sequence[Host], origin: Origin, *, deepspeed: boo
         config=(job.config.path, job.config.text) if job.config else None,
     )
     _seat(given, hosts[0], Setting(len(hosts), origin), Setting(0))
-    given.put("main_address", address or Setting(hosts[0].name.rpartition("@")[2], origin))
+    given.put("main_address", address or Setting(hosts[0].address, origin))
     return Placement(deepspeed=deepspeed, devices=hosts[0].devices, start=start)

@@ -1,8 +1,6 @@
 """Reads a launch command, with its variables, config file and scheduler, into a Request."""
 
 import functools
-import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,27 +10,24 @@ from rankcall.config import values
 from rankcall.config.accelerate_file import add_config, find_config
 from rankcall.config.assignment import Assignment, find_assignment
 from rankcall.config.command_line import read_flags
-from rankcall.config.complaints import conflict, invalid, quoted
+from rankcall.config.complaints import invalid
 from rankcall.config.counts import Count, count_ranks
 from rankcall.config.elastic import elastic_request
 from rankcall.config.exports import build_exports, older_names
-from rankcall.config.files import missing
 from rankcall.config.flags import dialects, own
 from rankcall.config.given import Given, from_variable
 from rankcall.config.interpreter import choose_python
 from rankcall.config.job import Job
+from rankcall.config.logs import read_logs
 from rankcall.config.own import options
 from rankcall.config.placement import place
+from rankcall.config.program import check_exists, read_program
 from rankcall.config.schedulers import kubeflow
 from rankcall.config.shape import adopt_pet_variables, apply_rendezvous_options, build_shape
 from rankcall.config.strategy import Strategy, choose_strategy
 from rankcall.config.traps import keep_cpu_ranks_in_step, warn_of_traps
-from rankcall.model.request import Dialect, Logs, OverSsh, Program, Request, Shape, Stream
+from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT, USUAL_SIGNALS, Dialect, OverSsh, Program, Request, Shape
 from rankcall.model.setting import Setting
-
-_COMMANDS = {"accelerate": "accelerate launch"}
-_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-_BOTH: frozenset[Stream] = frozenset({"stdout", "stderr"})
 
 
 def read_request(
@@ -45,20 +40,20 @@ def read_request(
     prog: str | None = None,
 ) -> Request:
     """Raises Refusal for bad input. `count_devices(python)` is called once at most, if the job depends on it."""
-    prog = prog or f"rankcall {_COMMANDS.get(dialect, dialect)}"
+    prog = prog or f"rankcall {dialects.COMMANDS[dialect]}"
     given, rest = _read_command(dialect, argv, environ, prog)
     python = choose_python(dialect, given, environ)
     assignment = find_assignment(environ)
     job = _read_job(dialect, given, environ, assignment, functools.cache(lambda: count_devices(python.value)))
     if needs_program and not rest:
         raise invalid(f"{prog} was given no script", f"Name it after the flags: {prog} [flags] train.py")
-    program = _program(given, rest)
+    program = read_program(given, rest)
     if isinstance(given["nodes"], tuple):
         return elastic_request(job, program, python)
     given.refuse_unsupported()
     request = _assemble(job, assignment, program, python, needs_program)
     if program and not isinstance(request.start, OverSsh):  # Over ssh, only the hosts need the script.
-        _check_exists(program, environ)
+        check_exists(program, environ)
     return request
 
 
@@ -127,6 +122,8 @@ def _assemble(
         exports |= older_names(exports, job.environ)
         warn_of_traps(job, count)
     plain = count.strategy.kind == "single" and is_launch
+    shutdown_timeout = given["shutdown_timeout"]
+    said = assignment.said if assignment else ()
     return Request(
         dialect=job.dialect,
         shape=shape,
@@ -136,17 +133,15 @@ def _assemble(
         device=_device(job, count),
         exports=exports,
         agent_store=not placement.deepspeed,
-        logs=_logs(given, shape.ranks.value),
-        signals=given["signals_to_handle"] or _SIGNALS,
-        shutdown_timeout=30 if given["shutdown_timeout"] is None else given["shutdown_timeout"],
+        logs=read_logs(given, shape.ranks.value),
+        signals=given["signals_to_handle"] or USUAL_SIGNALS,
+        shutdown_timeout=USUAL_SHUTDOWN_TIMEOUT if shutdown_timeout is None else shutdown_timeout,
         protocol="deepspeed" if placement.deepspeed else "plain" if plain else "torchrun",
         local_rank_argument=placement.deepspeed and _passes_local_rank(job),
         share=placement.share,
         start=placement.start,
         settings=_settings(given, shape, python),
-        warnings=[
-            warning for warning in given.all_warnings() if not assignment or warning.summary not in assignment.said
-        ],
+        warnings=[warning for warning in given.all_warnings() if warning.summary not in said],
     )
 
 
@@ -167,49 +162,6 @@ def _device(job: Job, count: Count) -> Literal["cpu", "gpu", "any"]:
     # DeepSpeed also runs on CPUs, and MULTI_XPU and its kind are not GPUs that NVML knows.
     of_another_make = job.given["distributed_type"] not in (None, "NO", "MULTI_GPU", "FSDP", "DEEPSPEED")
     return "gpu" if count.strategy.kind in ("ddp", "fsdp") and not of_another_make else "any"
-
-
-def _program(given: Given, words: Sequence[str]) -> Program | None:
-    if given["module"] and given["no_python"]:
-        module, no_python = given.setting("module").origin, given.setting("no_python").origin
-        raise conflict(f"{module} and {no_python} rule each other out", "Keep one of the two.")
-    if not words:
-        return None
-    if given["run_path"] or not (given["module"] or given["no_python"]):
-        return Program("script", words[0], words[1:])
-    return Program("module" if given["module"] else "executable", words[0], words[1:])
-
-
-def _check_exists(program: Program, environ: Mapping[str, str]) -> None:
-    target = program.target
-    if program.kind == "script" and not os.path.exists(target):
-        if shutil.which(target, path=environ.get("PATH")):
-            fix = "Leave the interpreter out, or pass --no_python to run a program from PATH."
-            raise invalid(f"{quoted(target)} is a program on PATH, and not a script", fix)
-        raise missing(target, "the script")
-    if program.kind == "executable" and not shutil.which(target, path=environ.get("PATH")):
-        if not os.path.exists(target):
-            raise missing(target, "the program")
-        raise invalid(f"{quoted(target)} cannot be run", "Make it executable, and name it with its folder: ./NAME.")
-
-
-def _logs(given: Given, ranks: int) -> Logs:
-    if folder := given["enable_each_rank_log"]:
-        return Logs(folder=folder, layout="deepspeed", redirected=dict.fromkeys(range(ranks), _BOTH))
-
-    def streams(key: str, rank: int) -> frozenset[Stream]:
-        chosen: Mapping[int | None, frozenset[Stream]] = given[key] or {}
-        return chosen.get(rank, chosen.get(None, frozenset()))
-
-    teed = {rank: streams("tee", rank) for rank in range(ranks)}
-    redirected = {rank: streams("redirects", rank) - teed[rank] for rank in range(ranks)}
-    return Logs(
-        folder=given["log_dir"],
-        redirected={rank: chosen for rank, chosen in redirected.items() if chosen},
-        teed={rank: chosen for rank, chosen in teed.items() if chosen},
-        shown=frozenset(given["local_ranks_filter"]) if given["local_ranks_filter"] else None,
-        role=given["role"] or "default",
-    )
 
 
 def _settings(given: Given, shape: Shape, python: Setting[str]) -> dict[str, Setting[Any]]:

@@ -7,7 +7,6 @@ from rankcall.config.flags import dialects
 from rankcall.config.flags.row import Flag
 from rankcall.config.forwarded import NEEDED, PER_HOST
 
-_COMMANDS = {"launch": "launch", "accelerate": "accelerate launch", "torchrun": "torchrun", "deepspeed": "deepspeed"}
 _INTRODUCTION = """\
 # Reference: flags and keys
 
@@ -26,7 +25,8 @@ def reference() -> str:
 
 def _flag_tables() -> Iterator[str]:
     for title, table in dialects.GROUPS["launch"].items():
-        commands = [f"`rankcall {_COMMANDS[name]}`" for name, groups in dialects.GROUPS.items() if title in groups]
+        takers = [dialect for dialect, groups in dialects.GROUPS.items() if title in groups]
+        commands = [f"`rankcall {dialects.COMMANDS[dialect]}`" for dialect in takers]
         yield f"## Flags: {title}\n\nTaken by {', '.join(commands)}.\n\n| Flag | Default | Meaning |\n|---|---|---|"
         yield from map(_row, table)
         yield ""

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rankcall.config.accelerate_file import ConfigFile
-from rankcall.config.complaints import conflict, ignored
+from rankcall.config.complaints import exclusive, ignored
 from rankcall.config.given import Given
 from rankcall.model.setting import DEFAULT, Origin
 
@@ -26,8 +26,7 @@ def choose_strategy(given: Given, config: ConfigFile | None) -> Strategy:
     flags = [name for name in _BY_FLAG if given[name]]
     clashing = [*flags, "cpu"] if given["cpu"] and "multi_gpu" in flags else flags
     if len(clashing) > 1:
-        first, second = (given.setting(name).origin for name in clashing[:2])
-        raise conflict(f"{first} and {second} rule each other out", "Keep one of the two.")
+        raise exclusive(given.setting(clashing[0]).origin, given.setting(clashing[1]).origin)
     cpu, parallelism = bool(given["cpu"]), bool(given["use_parallelism_config"])
     if flags:
         return Strategy(_BY_FLAG[flags[0]], cpu, given.setting(flags[0]).origin, parallelism)

@@ -1,7 +1,11 @@
 """Writes settings as a config file that Accelerate reads too."""
 
+import json
 import os
+import shutil
 from collections.abc import Mapping
+
+import yaml
 
 from rankcall.config.accelerate_file import SECTIONS
 from rankcall.config.complaints import invalid
@@ -22,6 +26,10 @@ def config_document(given: Given, distributed_type: str, ranks: int) -> dict[str
         "gpu_ids": given["gpu_ids"],
         "mixed_precision": given["mixed_precision"],
         "debug": given["debug"],
+        # These have no effect here, but an update must not lose them.
+        "same_network": given["same_network"],
+        "rdzv_backend": given["rdzv_backend_in_file"],
+        "enable_cpu_affinity": given["cpu_affinity_in_file"],
     }
     for name, (_, table) in SECTIONS.items():
         section = {flag.name: found.value for flag in table if (found := given.find(flag.key))}
@@ -34,10 +42,6 @@ def config_document(given: Given, distributed_type: str, ranks: int) -> dict[str
 
 def write_config(path: str, document: Mapping[str, object]) -> str | None:
     """Returns where the file that was there has been kept, if one was."""
-    import json
-
-    import yaml
-
     text = json.dumps(document, indent=2) + "\n"
     if not path.endswith(".json"):
         text = yaml.safe_dump(json.loads(text), sort_keys=False)
@@ -46,8 +50,7 @@ def write_config(path: str, document: Mapping[str, object]) -> str | None:
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if kept:
-            with open(path, "rb") as old, open(kept, "wb") as copy:
-                copy.write(old.read())
+            shutil.copyfile(path, kept)
         with open(path, "w", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:

@@ -10,6 +10,9 @@ from rankcall.model.finding import Finding
 from rankcall.model.setting import Setting
 
 MOST_RANKS_PER_NODE = 4096
+# torchrun's defaults for --signals_to_handle and --shutdown_timeout.
+USUAL_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+USUAL_SHUTDOWN_TIMEOUT = 30
 
 Dialect = Literal["launch", "accelerate", "torchrun", "deepspeed"]
 Stream = Literal["stdout", "stderr"]
@@ -81,6 +84,11 @@ class Host(Struct, frozen=True):
     ranks: Setting[int] | None = None  # None: the host works it out.
     devices: Sequence[int] = ()  # Only where a filter picks them by number.
 
+    @property
+    def address(self) -> str:
+        """The name without its user."""
+        return self.name.rpartition("@")[2]
+
 
 class OverSsh(Struct, frozen=True, kw_only=True):
     """The command runs no ranks itself: it starts an agent on each host."""
@@ -115,8 +123,8 @@ class Request(Struct, frozen=True, kw_only=True):
     exports: Mapping[str, str] = field(default_factory=dict)  # Variables that every rank of this node gets.
     agent_store: bool = True  # False where the original is DeepSpeed's launcher: rank 0 hosts the store.
     logs: Logs = Logs()
-    signals: Sequence[str] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")  # Passed on to the ranks.
-    shutdown_timeout: float = 30  # Between such a signal and SIGKILL.
+    signals: Sequence[str] = USUAL_SIGNALS  # Passed on to the ranks.
+    shutdown_timeout: float = USUAL_SHUTDOWN_TIMEOUT  # Between such a signal and SIGKILL.
     settings: Mapping[str, Setting[object]] = field(default_factory=dict)  # Everything, for --dry_run.
     warnings: Sequence[Finding] = ()
     protocol: Literal["torchrun", "deepspeed", "plain"] = "torchrun"  # Whose rank variables; "plain" has none.

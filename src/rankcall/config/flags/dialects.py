@@ -28,6 +28,13 @@ GROUPS: Mapping[Dialect, Groups] = {
     "deepspeed": {**OWN, **DEEPSPEED},
     "launch": {**OWN, "rankcall launch only": (own.HOSTS,), **ACCELERATE, **TORCHRUN, **DEEPSPEED},
 }
+# What follows `rankcall` on the command line.
+COMMANDS: Mapping[Dialect, str] = {
+    "launch": "launch",
+    "accelerate": "accelerate launch",
+    "torchrun": "torchrun",
+    "deepspeed": "deepspeed",
+}
 
 
 def rows(groups: Groups) -> list[Flag]:

@@ -3,6 +3,7 @@
 from rankcall.config import values
 from rankcall.config.flags.row import Flag, Table
 from rankcall.config.values import choice, several, text
+from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT
 
 _OWN_LOGS = "rankcall writes the ranks' logs itself"
 
@@ -26,7 +27,12 @@ TORCHRUN: Table = (
     Flag("redirects", values.streams, "Streams for the log only: 1 stdout, 2 stderr, 3 both.", aliases=("r",)),
     Flag("local_ranks_filter", several(values.whole(0)), "The local ranks that may write to the screen."),
     Flag("signals_to_handle", several(values.signal_name), "The signals that are passed on to the ranks."),
-    Flag("shutdown_timeout", values.duration, "The time between such a signal and SIGKILL.", default=30),
+    Flag(
+        "shutdown_timeout",
+        values.duration,
+        "The time between such a signal and SIGKILL.",
+        default=USUAL_SHUTDOWN_TIMEOUT,
+    ),
     Flag("event_log_handler", values.unless("null", text), ignored="rankcall's events go to report.json"),
     Flag("logs_specs", text, refused=_OWN_LOGS),
     Flag("duplicate_stdout_filters", text, refused=_OWN_LOGS),

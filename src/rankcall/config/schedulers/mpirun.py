@@ -21,9 +21,11 @@ _NAMES = (
 
 
 def read(environ: Mapping[str, str]) -> Allocation | None:
-    for names in _NAMES:
-        parsers = (values.node_rank, values.node_count) * 2
-        rank, size, index, here = (from_variable(environ, *pair) for pair in zip(parsers, names, strict=True))
+    for rank_name, size_name, index_name, here_name in _NAMES:
+        rank = from_variable(environ, values.node_rank, rank_name)
+        size = from_variable(environ, values.node_count, size_name)
+        index = from_variable(environ, values.node_rank, index_name)
+        here = from_variable(environ, values.node_count, here_name)
         if rank and size and index and here:
             return _allocation(environ, rank, size, Share(index.value, here.value))
     return None
