@@ -35,7 +35,8 @@ def space(path: str) -> Space | None:
     if not found.f_blocks or found.f_flag & os.ST_RDONLY:
         return None
     free = found.f_bfree if os.geteuid() == 0 else found.f_bavail  # Root may use the reserved blocks.
-    return Space(path, found.f_blocks * found.f_frsize, free * found.f_frsize, bool(found.f_files) > found.f_ffree)
+    out_of_inodes = found.f_files > 0 and found.f_ffree == 0  # Some file systems count no inodes at all.
+    return Space(path, found.f_blocks * found.f_frsize, free * found.f_frsize, out_of_inodes)
 
 
 def disks(environ: Mapping[str, str]) -> list[Space]:

@@ -37,8 +37,11 @@ def leftover_ranks() -> list[Leftover] | None:
     if not os.path.exists(_OWN_NETWORK):
         return None
     processes = dict(_processes())
-    adopters = {pid for pid, (name, _) in processes.items() if name == "systemd" or pid == 1}
-    adopters -= {1} if processes.get(1, ("", 0))[0].startswith(_LAUNCHERS) else set()
+    adopters = {
+        pid
+        for pid, (name, _) in processes.items()
+        if name == "systemd" or (pid == 1 and not name.startswith(_LAUNCHERS))
+    }
     orphans = {pid for pid, (_, parent) in processes.items() if parent in adopters} - {os.getpid(), os.getppid()}
     return [Leftover(pid, processes[pid][0]) for pid in sorted(orphans) if _is_our_rank(pid)]
 

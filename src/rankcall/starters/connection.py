@@ -83,12 +83,15 @@ class Connection:
                 chunk = await asyncio.wait_for(stream.read(LONGEST_HELD), None if patient else REST_OF_LINE)
             except asyncio.TimeoutError:
                 chunk = None
+            # A progress bar ends its lines with a bare carriage return.
             *lines, held = re.split(rb"(?<=\n)|(?<=\r)(?=[^\n])", held + (chunk or b""))
             if not chunk or (len(held) > LONGEST_HELD and not self._may_be_ours(held)):
                 lines, held = [*lines, held], b""
             shown = []
             for text in filter(None, (self._sift(line, descriptor) for line in lines)):
-                shown += [f"[{self.host}] ".encode() * at_line_start, text]
+                if at_line_start:
+                    shown.append(f"[{self.host}] ".encode())
+                shown.append(text)
                 at_line_start = text.endswith((b"\n", b"\r"))
             if chunk == b"" and not at_line_start:
                 shown.append(b"\n")
@@ -108,7 +111,8 @@ class Connection:
         if text.strip() and (descriptor == 2 or not begun):
             self.printed.append(text[:300].decode(errors="replace").strip())
         if ours:
-            self._take(descriptor, *message.strip().partition(b" ")[::2])
+            kind, _, content = message.strip().partition(b" ")
+            self._take(descriptor, kind, content)
         return text if begun else b""
 
     def _take(self, descriptor: int, kind: bytes, content: bytes) -> None:
