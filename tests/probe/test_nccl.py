@@ -18,6 +18,7 @@ from rankcall.diagnose.hangs import explain_failure
 from rankcall.model.calls import GroupView, Strand
 from rankcall.model.ranks import Ending, RankView
 from rankcall.model.request import Policy
+from rankcall.probe import hooks
 from rankcall.probe.ledger import Ledger
 from rankcall.probe.recorder import Recorder
 
@@ -25,18 +26,18 @@ from rankcall.probe.recorder import Recorder
 class Gpu:
     """One rank's ProcessGroupNCCL objects and their recorder."""
 
-    def __init__(self, rank, world=3, groups=("0",)):
+    def __init__(self, rank, members=range(3), groups=("0",), version="2.13.0"):
         self.rank, self.entries, self.entry_dumps = rank, [], 0
         self.counters = {name: {"collective": 0, "p2p": 0} for name in groups}
         self.ledger = Ledger()
         names = {}
         for name in groups:
-            self.ledger.begin(name, range(world), ["nccl"], "").forming = False
+            self.ledger.begin(name, members, ["nccl"], "").forming = False
             counter = self.counters[name]
             names[type("Group", (), {"_get_sequence_number_for_group": lambda _, c=counter: c["collective"]})()] = name
         c10d = SimpleNamespace(_world=SimpleNamespace(pg_names=names, pg_group_ranks={}))
         torch = SimpleNamespace(
-            __version__="2.13.0",
+            __version__=version,
             distributed=SimpleNamespace(distributed_c10d=c10d),
             _C=SimpleNamespace(_distributed_c10d=SimpleNamespace(_dump_nccl_trace=self._dump)),
         )
@@ -47,7 +48,7 @@ class Gpu:
         p2p = name.startswith(("send", "recv"))
         counter = self.counters[group]
         counter["p2p" if p2p else "collective"] += step
-        sizes = [] if name == "coalesced" else [[size]]
+        sizes = [] if name in ("coalesced", "ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced") else [[size]]
         self.entries.append(
             {
                 "record_id": len(self.entries),
@@ -137,13 +138,43 @@ def test_calls_that_pair_are_no_mismatch(one, others):
     assert verdict(first.issue(*one), *(gpu.issue(*others) for gpu in rest)).code == "rank-busy"
 
 
-def test_batches_are_never_compared():
+@pytest.mark.spares("collective-mismatch")
+@pytest.mark.parametrize("done", [False, True])
+@pytest.mark.parametrize(
+    ("part", "closing"),
+    [
+        ("_broadcast_oop", "ALLGATHER_coalesced"),
+        ("_reduce_oop", "REDUCE_SCATTER_coalesced"),
+        ("broadcast", "coalesced"),
+    ],
+)
+def test_an_uneven_all_gather_and_other_batches_are_no_mismatch(part, closing, done):
     ranks = gpus()
-    for gpu in ranks:  # An uneven all_gather.
-        for part in range(3):
-            gpu.issue("_broadcast_oop", part + gpu.rank, step=part == 0)
-        gpu.issue("coalesced", step=0)
+    for gpu in ranks:
+        gpu.issue(part, 1).issue(part, 2, step=0).issue(part, 3, step=0).issue(closing, done=done, step=0)
+        gpu.issue("all_reduce")
+    notice = verdict(*ranks)
+    assert notice.code == "rank-busy"
+    assert notice.evidence[0] == f"Rank 0 is in collective #{3 if done else 2} of the default group."
+
+
+def test_a_batch_that_is_still_being_issued_is_no_mismatch():
+    ranks = [gpu.issue("broadcast", 1).issue("broadcast", 2, step=0) for gpu in gpus()]
     assert verdict(*ranks).code == "rank-busy"
+
+
+def test_split_groups_that_share_a_name_are_not_compared():
+    """Older torch gives all the parts of one `split_group` the same name."""
+    ranks = [Gpu(rank, members=(0, 1) if rank < 2 else (2, 3), groups=("1",)) for rank in range(4)]
+    ranks = [gpu.issue("all_reduce", 4 if gpu.rank < 2 else 8, group="1") for gpu in ranks]
+    assert verdict(*ranks).code == "rank-busy"
+
+
+def test_a_torch_that_counts_batches_of_sends_as_collectives_proves_nothing():
+    first, *rest = gpus(version="2.5.1+cu124")
+    notice = verdict(first.issue("broadcast").view("wait"), *(gpu.issue("all_reduce").view("wait") for gpu in rest))
+    assert (notice.code, notice.is_error, first.entry_dumps) == ("rank-busy", False, 0)
+    assert "2.5.1" in first.recorder.unrecorded["nccl"]
 
 
 def test_a_finished_batch_of_sends_is_over_although_its_parts_never_complete():
@@ -186,6 +217,14 @@ def test_a_rank_that_exited_after_issuing_it_is_not_needed():
     assert verdict(first, second, third.view(ending=Ending(0))).code == "rank-busy"
 
 
+@pytest.mark.spares("rank-left-early")
+def test_a_stage_that_sent_its_last_data_and_exited_does_not_stop_the_next_whose_gpu_is_still_busy():
+    first, second, third = gpus()
+    left = first.issue("send 0->1", done=True).view(ending=Ending(0))
+    said = watch(Watchdog(Policy()), *job(left, second.issue("recv 1<-0").view(), third.view()), 0, 40)
+    assert all(after >= 5 and (found.severity, found.certainty) == ("warning", "likely") for after, found in said)
+
+
 def test_a_rank_that_exited_without_a_last_dump_is_only_suspected():
     first, second, _ = (gpu.issue("all_reduce") for gpu in gpus())
     notice = verdict(first, second, RankView(rank=2, host="gpu", ending=Ending(0), stale=True))
@@ -203,6 +242,34 @@ def test_entries_are_read_only_with_unfinished_work_and_never_during_a_capture()
     capturing.issue("all_reduce").ledger.captures = 1
     assert [gpu.view().groups[0].issued for gpu in (resting, capturing)] == [1, 2]
     assert resting.entry_dumps == capturing.entry_dumps == 0
+
+
+def test_calls_that_a_graph_captured_are_not_waited_for():
+    ranks = gpus()
+    for gpu in ranks:
+        gpu.issue(f"recv {gpu.rank}<-{(gpu.rank + 1) % 3}")
+        gpu.ledger.graphs, gpu.ledger.captured_at = True, time.time_ns()
+        gpu.issue("all_reduce")
+    assert "in all_reduce, and no rank is known to be missing" in verdict(*ranks).summary
+
+
+def test_entries_that_may_point_to_freed_events_are_not_read(monkeypatch):
+    monkeypatch.setitem(os.environ, "TORCH_NCCL_CUDA_EVENT_CACHE", "0")
+    plain, graphed, _ = (gpu.issue("all_reduce") for gpu in gpus())
+    graphed.ledger.graphs = True
+    for gpu in (plain, graphed):
+        gpu.view(ending=Ending(0))
+    assert (plain.entry_dumps, graphed.entry_dumps) == (1, 0)
+
+
+def test_without_a_recorder_a_pipeline_of_sends_and_recvs_still_moves(monkeypatch):
+    monkeypatch.setitem(os.environ, "TORCH_NCCL_BLOCKING_WAIT", "1")
+    gpu = Gpu(0)
+    monkeypatch.setattr(hooks, "ledger", gpu.ledger)
+    gpu.view()
+    before = gpu.recorder.progress()
+    hooks._waiting(lambda work: True)(gpu.issue("recv 0<-1"))
+    assert gpu.recorder.progress() != before
 
 
 def test_under_blocking_wait_only_stacks_are_used_and_moves_are_still_seen(monkeypatch):
@@ -226,3 +293,16 @@ def test_the_abort_of_nccls_watchdog_names_the_rank_that_never_came():
     assert first.recorder.overdue == 600_000
     cause = explain_failure(job(aborted, second.issue("all_reduce").view(), third.view(activity="idle"))[1])
     assert (cause.code, cause.is_error, list(cause.ranks)) == ("rank-stuck", True, [2])
+
+
+@pytest.mark.parametrize(("calls", "overdue"), [("a finished batch", 0), ("a recv", 600_000)])
+def test_an_abort_is_called_a_timeout_only_if_a_call_is_overdue(calls, overdue):
+    gpu = Gpu(0)
+    if calls == "a recv":
+        gpu.issue("recv 0<-1")
+    else:
+        gpu.issue("_broadcast_oop").issue("ALLGATHER_coalesced", done=True, step=0)
+    for entry in gpu.entries:
+        entry["time_created_ns"] -= 601 * 10**9
+    gpu.view(ending=Ending(signal="SIGABRT"))
+    assert gpu.recorder.overdue == overdue

@@ -13,6 +13,8 @@ from rankcall.model.ranks import RankView
 
 C10D = "torch/distributed/distributed_c10d.py"
 DDP = "torch/nn/parallel/distributed.py"
+# These can finish on one rank before all others have come, and the recorder does not say which rank is the root.
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 _DECORATOR = re.compile(r"^[_<]|wrap|^inner|^decorate|^new_f|^execute_on")
 _VARIANT = re.compile(r"^_|_(?:coalesced|base|into_tensor|tensor|oop|single)")
@@ -29,7 +31,7 @@ _SPELLINGS = {
 @lru_cache(maxsize=256)
 def plain(op: str) -> str:
     """The collective behind one of the recorder's names: `_all_gather_base` and `all_gather` pair with each other."""
-    bare = _VARIANT.sub("", op)
+    bare = _VARIANT.sub("", op).lower()
     return _SPELLINGS.get(bare, bare)
 
 
@@ -44,8 +46,8 @@ def stack_of(view: RankView, call: Call | None = None) -> Sequence[Frame]:
 
 def method(view: RankView, call: Call | None = None) -> str:
     """The library's function that the user's line called, such as `save_state`, unless it is torch.distributed's."""
-    label = (call.label if call else "") or (view.label if call is None or not call.done or view.raised else "")
-    return label or entered(stack_of(view, call))
+    is_current = call is None or not call.done or view.raised
+    return (view.label if is_current else "") or entered(stack_of(view, call))
 
 
 def entered(stack: Sequence[Frame]) -> str:
@@ -98,7 +100,7 @@ def places(calls: Iterable[tuple[RankView, Call | None]]) -> list[Location]:
     return locations(stacks)[: words.MOST]
 
 
-def which(wait: Wait, rank: int | None = None) -> str:
+def which(wait: Wait) -> str:
     """`collective #12 of the default group`."""
     team, call = wait
     if call is FORMING:

@@ -1,7 +1,8 @@
 """Ranks that issued different collectives at one sequence number of one group."""
 
 import math
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from rankcall.diagnose import callers
 from rankcall.diagnose.waits import Team, Wait, Waits
 from rankcall.model import words
-from rankcall.model.calls import Call, Shapes
+from rankcall.model.calls import Call, GroupView, Shapes
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
 from rankcall.model.ranks import RankView
@@ -31,6 +32,7 @@ _TYPES = {
 }
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _COPYING = ("broadcast", "all_gather", "gather", "scatter")
+_CLOSES_BATCH = re.compile(r"(?:[A-Z_]+_)?coalesced")  # The names that ProcessGroupNCCL::endCoalescing gives.
 
 Side = list[tuple[RankView, Call]]
 
@@ -82,9 +84,8 @@ def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
         doubtful = {number for number, found in signatures.items() if objects or len(found) > 1}
         by_number: dict[int, Side] = defaultdict(list)
         for rank, side in team.sides.items() if doubtful else ():
-            for call in side.calls:
-                if call.number in doubtful and call.op != "coalesced":
-                    by_number[call.number].append((waits.views[rank], call))
+            for call in _comparable(side, doubtful):
+                by_number[call.number].append((waits.views[rank], call))
         for number, calls in sorted(by_number.items()):
             signed = [_signature(nccl, call.op, call.inputs, call.outputs, call.dtype) for _, call in calls]
             ways: dict[str, Iterable[Hashable]] = {
@@ -96,6 +97,13 @@ def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
                 if len(sides := _split(calls, keys)) > 1:
                     yield Mismatch(team, number, sides, differs)
                     break
+
+
+def _comparable(side: GroupView, numbers: set[int]) -> list[Call]:
+    """A rank's calls with these numbers, except NCCL's batches, whose parts share a number and differ by design."""
+    calls = [call for call in side.calls if call.number in numbers]
+    parts = Counter(call.number for call in calls)
+    return [call for call in calls if parts[call.number] == 1 and not _CLOSES_BATCH.fullmatch(call.op)]
 
 
 def _purpose(view: RankView, call: Call) -> str | None:
@@ -128,12 +136,12 @@ def is_proof(mismatch: Mismatch, waits: Waits) -> bool:
         # A wait on a Future is a call into C++ from the user's own line, and shows only as rest.
         return any(view.activity == "idle" or any(thread.inside for thread in view.threads) for view in blocked)
     # On NCCL, only when it is the oldest unfinished collective of every member, and no graph hides any.
+    compared = {view.rank: call for view, call in mismatch.calls}
     for member in team.members:
-        side = team.sides.get(member)
-        oldest = next((call for call in side.calls if call.number and not call.done), None) if side else None
-        if oldest is None or oldest.number != mismatch.number or oldest.op == "coalesced":
+        if member not in compared or member not in waits.of or waits.views[member].graphs:
             return False
-        if waits.views[member].graphs or member not in waits.of:
+        unfinished = (call for call in team.sides[member].calls if call.number and not call.done)
+        if next(unfinished, None) is not compared[member]:
             return False
     return team.backend == "nccl" and (mismatch.differs == "op" or len(set(map(_bytes, mismatch.sides))) > 1)
 
@@ -186,9 +194,9 @@ def _summary(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
         parts = [f"{_who(side)} gave {_tensor(side[0][1])}" for side in sides]
         return f"{names[0]} got different tensors: {words.listing(parts[:-1], 3)} while {parts[-1]}"
     parts = [f"{_who(side)} called {name}" for side, name in zip(sides, names, strict=True)]
-    view, call = sides[0][0]
-    if len(sides) == 2 and mismatch.odd and (call.label or view.label) not in ("", callers.method(*sides[1][0])):
-        return f"`{call.label or view.label}` was called on {_who(sides[0])} only, while {parts[1]}"
+    label = sides[0][0][0].label
+    if len(sides) == 2 and mismatch.odd and label not in ("", callers.method(*sides[1][0])):
+        return f"`{label}` was called on {_who(sides[0])} only, while {parts[1]}"
     return f"{words.listing(parts[:-1], 3)} while {parts[-1]}"
 
 

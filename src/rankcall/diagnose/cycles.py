@@ -5,14 +5,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankcall.diagnose import callers
-from rankcall.diagnose.waits import FORMING, Wait, Waits
+from rankcall.diagnose.waits import FORMING, Missing, Wait, Waits
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import RankView
 
-# These can finish on one rank before all others have come, and the recorder does not say which rank is the root.
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 # A thread here waits only for calls that the recorder shows, or else computes.
 _WAITS_OR_COMPUTES = ("backward", "wait", "DistributedDataParallel")
 
@@ -33,8 +31,8 @@ def is_pinned(view: RankView, waits: Sequence[Wait]) -> bool:
     if any(group.issued is None and not group.forming and not group.closed for group in view.groups):
         return False
     at_rest = view.activity == "idle"
-    if not at_rest and any(callers.plain(wait.call.op) in _ROOTED for wait in waits):  # Its data may be on the way.
-        return False
+    if not at_rest and any(callers.plain(wait.call.op) in callers.ROOTED for wait in waits):
+        return False  # Its data may be on the way.
     in_collective = any(wait.call.number or wait.call is FORMING for wait in waits)
     return all(
         (thread.blocked or (at_rest and thread.inside in _WAITS_OR_COMPUTES)) and (thread.transfer or in_collective)
@@ -50,20 +48,25 @@ def deadlocked(waits: Waits, candidates: Iterable[int]) -> dict[int, Wait]:
     needed_by: dict[int, list[_Knot]] = defaultdict(list)
     for rank in dead:
         for team, call in waits.of[rank]:
-            rooted = callers.plain(call.op) in _ROOTED if call.number else False
+            rooted = bool(call.number) and callers.plain(call.op) in callers.ROOTED
             key = (id(team), call.number, rooted) if call.number or call is FORMING else (rank, id(call))
             if key not in knots:
-                behind, unsure = team.missing(rank, call)
-                knots[key] = _Knot(
-                    behind, -1 if not behind or (rooted and unsure) else 0 if rooted else len(behind) - 1
-                )
-                for other in behind:
+                missing = team.missing(rank, call)
+                knots[key] = _Knot(missing.behind, _tolerance(missing, rooted))
+                for other in missing.behind:
                     needed_by[other].append(knots[key])
             knots[key].waiters.append(rank)
             knots_of[rank].append(knots[key])
     _release(dead, knots.values(), needed_by)
     _trim(dead, knots_of, needed_by)
     return {rank: waits.of[rank][0] for rank in sorted(dead)}
+
+
+def _tolerance(missing: Missing, rooted: bool) -> int:
+    """A rooted call might finish once any one rank comes, another only once all do. Below 0 it might already."""
+    if not rooted:
+        return len(missing.behind) - 1
+    return 0 if missing.behind and not missing.unsure else -1
 
 
 def _release(dead: set[int], knots: Iterable[_Knot], needed_by: dict[int, list[_Knot]]) -> None:

@@ -42,7 +42,6 @@ def needed(waits: Waits, destroyed_counts: bool = False) -> Departure | None:
                 break
     if not leavers:
         return None
-    # A rank that never waits for its asynchronous call can do without the other side.
     stuck = any(_depends(view, wait) for view, wait in waiters)
     return Departure([waits.views[rank] for rank in sorted(leavers)], waiters, stuck)
 
@@ -55,8 +54,13 @@ def _is_gone(waits: Waits, rank: int, wait: Wait, gone: set[int], destroyed_coun
 
 
 def _depends(view: RankView, wait: Wait) -> bool:
-    failed = view.raised is not None or view.ending is not None
-    return failed or wait.team.backend == "nccl" or any(thread.inside for thread in view.threads)
+    """Whether a rank is known to be unable to go on without the side of this call that seems to be missing."""
+    if view.raised or view.ending:
+        return True
+    if wait.team.backend == "nccl":
+        # A send can finish before its recv has begun, and NCCL's entries do not show which of them pair.
+        return bool(wait.call.number) or wait.call is FORMING
+    return any(thread.inside for thread in view.threads)  # Else the call is asynchronous, and may never be waited for.
 
 
 def finding(departure: Departure) -> Finding:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from rankcall.diagnose import callers, collectives, cycles, ddp, debug_mode, departures, paths, stalls
-from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout, said
+from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout
 from rankcall.diagnose.collectives import Mismatch
 from rankcall.diagnose.waits import FORMING, Waits, has_left, is_overrun
 from rankcall.model import words
@@ -113,7 +113,7 @@ def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankVi
         if _led_to(mismatch, waits, failed, own):
             yield _mismatch(mismatch).noting(*_consequences(failed))
     if own:
-        yield debug_mode.refused_shapes(own, waits.scene) or _garbled(waits, own)
+        yield debug_mode.refused_shapes(own, waits.scene)
         return
     if departure := departures.needed(waits, destroyed_counts=True):
         yield departures.finding(departure)
@@ -156,40 +156,17 @@ def _in_torch_distributed(view: RankView) -> bool:
     return any(frame.file.endswith((callers.C10D, "accelerate/utils/operations.py")) for frame in stack)
 
 
-def _in_object_collective(view: RankView) -> bool:
-    stack = view.raised.stack if view.raised else ()
-    return any(frame.file.endswith(callers.C10D) and "object" in frame.function for frame in stack)
-
-
 def _consequences(failed: Sequence[RankView]) -> list[str]:
     lines = []
     if aborted := [view.rank for view in failed if is_overrun(view)]:
         lines.append(f"Gloo aborted {words.ranks(aborted)} on receiving more data than the call had room for.")
-    for view in [view for view in failed if view.raised and not is_bystander(view)][:1]:
-        assert view.raised is not None
-        lines.append(f"The {view.raised.type} on rank {view.rank} followed from it.")
-    for view in [view for view in failed if view.raised and view.raised.causes and is_bystander(view)][:1]:
-        assert view.raised is not None
-        lines.append(f"Rank {view.rank} was handling {view.raised.causes[-1][:200]}")
-    return lines
-
-
-def _garbled(waits: Waits, own: Sequence[RankView]) -> Finding | None:
-    """Bytes that do not unpickle although all ranks made the same calls were changed on their way."""
-    garbled = [view for view in own if view.raised and view.raised.type.endswith("UnpicklingError")]
-    if len(garbled) < len(own) or not all(map(_in_object_collective, own)) or not waits.given_up(own[0]):
-        return None
-    teams = [wait.team for wait in waits.given_up(own[0])]
-    if any(member not in team.sides for team in teams for member in team.members):
-        return None
-    return Finding(
-        code=Code.DATA_CORRUPTED,
-        certainty=Certainty.LIKELY,
-        summary=f"{words.ranks(view.rank for view in own)} received bytes that are no pickle in {callers.name(own[0])}",
-        locations=callers.places((view, None) for view in own),
-        evidence=[said(own[0])[:200], "All ranks had made the same calls, so they were not out of step."],
-        fix="Run `rankcall test` with the same flags: it checks the data between each pair of ranks.",
-    )
+    followed, handling = [], []
+    for view in failed:
+        if view.raised and not is_bystander(view):
+            followed.append(f"The {view.raised.type} on rank {view.rank} followed from it.")
+        elif view.raised and view.raised.causes:
+            handling.append(f"Rank {view.rank} was handling {view.raised.causes[-1][:200]}")
+    return [*lines, *followed[:1], *handling[:1]]
 
 
 def _overflow(waits: Waits, aborted: Sequence[RankView]) -> Finding:

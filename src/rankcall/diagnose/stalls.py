@@ -252,7 +252,7 @@ def _standstill(waits: Waits, waiters: Sequence[int]) -> Stall:
     fix = f"If it does not finish, run `rankcall test` to try the network and the GPUs. {_TIMEOUT_HINT}"
     if not calls:
         fix = f"Check that these lines make the same call on every rank. {fix}"
-    elif callers.plain(calls[0].op) in ("broadcast", "reduce", "gather", "scatter"):
+    elif callers.plain(calls[0].op) in callers.ROOTED:
         fix = f"Check that every rank names the same `src` or `dst`, which torch does not record. {fix}"
     working = any(view.activity == "working" for view in views)
     code = Code.RANK_BUSY if working else Code.RANK_STUCK

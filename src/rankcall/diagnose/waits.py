@@ -39,8 +39,8 @@ class Team:
 
     @cached_property
     def forms(self) -> set[tuple[int, str, Shapes, Shapes, str]]:
-        """Each distinct collective that some member shows, with its number. NCCL's batches cannot be compared."""
-        calls = (call for side in self.sides.values() for call in side.calls if call.number and call.op != "coalesced")
+        """Each distinct collective that some member shows, with its number."""
+        calls = (call for side in self.sides.values() for call in side.calls if call.number)
         return {(call.number, call.op, call.inputs, call.outputs, call.dtype) for call in calls}
 
     @cached_property

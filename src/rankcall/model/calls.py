@@ -31,7 +31,6 @@ class Call(Struct, frozen=True, kw_only=True, omit_defaults=True):
     peer: int | None = None  # The global rank at the other end of a send or recv; None for any source.
     tag: int = 0
     stack: Sequence[Frame] = ()  # Where it was issued.
-    label: str = ""  # The Accelerator method that issued it.
 
 
 class Traffic(Struct, frozen=True, array_like=True):

@@ -12,6 +12,8 @@ WITH_STACKS = 3  # Of those. A collective of objects is two calls, and the other
 MOST_UNFINISHED = 8  # Unfinished ones: the oldest, and the newest. On NCCL the CPU may be hundreds of calls ahead.
 
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+# ProcessGroupNCCL::endCoalescing. An uneven all_gather is a batch of broadcasts, closed by ALLGATHER_coalesced.
+_CLOSING = re.compile(r"(?:[A-Z_]+_)?coalesced")
 
 
 def op_of(entry: dict[str, Any]) -> str:
@@ -24,7 +26,18 @@ def is_done(entry: dict[str, Any]) -> bool:
 
 
 def number_of(entry: dict[str, Any]) -> int:
-    return int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
+    return int(entry["collective_seq_id"])
+
+
+def closes_batch(entry: dict[str, Any]) -> bool:
+    return _CLOSING.fullmatch(op_of(entry)) is not None
+
+
+def overdue(entries: Sequence[dict[str, Any]], now_ns: int) -> int:
+    """The timeout, in ms, of one group's unfinished call that has run past it. 0 if there is none."""
+    unfinished = (entry for entry, done, _ in _settle(entries) if not done)
+    late = (entry for entry in unfinished if (now_ns - entry["time_created_ns"]) / 1e6 >= entry["timeout_ms"])
+    return max((int(entry["timeout_ms"]) for entry in late), default=0)
 
 
 def calls(entries: Sequence[dict[str, Any]], members: Sequence[int]) -> list[dict[str, Any]]:
@@ -39,13 +52,13 @@ def calls(entries: Sequence[dict[str, Any]], members: Sequence[int]) -> list[dic
 def _settle(entries: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], bool, int]]:
     """Each call's entry, whether it is done, and its number.
 
-    NCCL writes the parts of a batch as entries that never complete, and then one that does, `coalesced`. The parts of
+    NCCL writes the parts of a batch as entries that never complete, and then a closing one that does. The parts of
     a batch of sends and recvs are kept for their peers; its closing entry has the number of the collective before it.
     """
     states: list[tuple[dict[str, Any], bool, int]] = []
     for entry in entries:
         done = is_done(entry)
-        if op_of(entry) != "coalesced":
+        if not closes_batch(entry):
             states.append((entry, done, 0 if entry.get("is_p2p") else number_of(entry)))
             continue
         parts: list[dict[str, Any]] = []
@@ -54,14 +67,15 @@ def _settle(entries: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], boo
         if parts and parts[0].get("is_p2p"):
             states.extend((part, done, 0) for part in reversed(parts))
         else:
-            states.append((entry, done, number_of(entry) if parts else 0))
+            is_collective = parts or op_of(entry) != "coalesced"
+            states.append((entry, done, number_of(entry) if is_collective else 0))
     return states
 
 
 def _is_part(entry: dict[str, Any], closing: dict[str, Any], later: Sequence[dict[str, Any]]) -> bool:
     same_kind = not later or bool(entry.get("is_p2p")) == bool(later[0].get("is_p2p"))
     same_batch = not entry.get("is_p2p") or not later or entry.get("p2p_seq_id") == later[0].get("p2p_seq_id")
-    return same_kind and same_batch and number_of(entry) == number_of(closing) and op_of(entry) != "coalesced"
+    return same_kind and same_batch and number_of(entry) == number_of(closing) and not closes_batch(entry)
 
 
 def _call(entry: dict[str, Any], done: bool, number: int, members: Sequence[int], shown: bool) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from . import early
 from .ledger import Group, Ledger
 
 PARTING = 0.1  # Seconds.
+# Until then a batch of sends and recvs took a collective's number, so the numbers of healthy ranks could differ.
+NCCL_RECORDED_FROM = (2, 6)
 
 ledger = Ledger()
 
@@ -24,7 +26,7 @@ def install(torch: Any) -> None:
     if not torch.distributed.is_available():
         return
     os.register_at_fork(after_in_child=lambda: Ledger.__init__(ledger))
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 8):  # The recorder used to be off by default.
+    if NCCL_RECORDED_FROM <= version_of(torch) < (2, 8):  # The recorder used to be off by default.
         os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"))
     c10d = torch.distributed.distributed_c10d
     wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
@@ -34,11 +36,15 @@ def install(torch: Any) -> None:
         (c10d.ProcessGroup, "send", functools.partial(_posting, "send")),
         (c10d.ProcessGroup, "recv", functools.partial(_posting, "recv")),
         (c10d.ProcessGroup, "recv_anysource", functools.partial(_posting, "recv_anysource")),
-        (torch.cuda.CUDAGraph, "capture_begin", functools.partial(_capturing, +1)),
-        (torch.cuda.CUDAGraph, "capture_end", functools.partial(_capturing, -1)),
+        (torch.cuda.CUDAGraph, "capture_begin", _beginning_capture),
+        (torch.cuda.CUDAGraph, "capture_end", _ending_capture),
     ]
     for owner, name, wrap in wrappers:
         early.contained(_replace, torch, owner, name, wrap)
+
+
+def version_of(torch: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 
 def _replace(torch: Any, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -120,6 +126,7 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
     def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
         ledger.talkers.add(_thread.get_ident())
         result = original(self, *arguments, **keywords)
+        ledger.waits += 1
         if ledger.transfers:
             ledger.finish(id(self))
         return result
@@ -143,17 +150,22 @@ def _post(work: object, group: Any, op: str, given: list[Any]) -> None:
     ledger.post(work, getattr(group, "group_name", ""), op.partition("_")[0], peer, given[-1])
 
 
-def _capturing(change: int, original: Callable[..., Any]) -> Callable[..., Any]:
+def _beginning_capture(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        # Reading NCCL's entries queries CUDA events, which would spoil a capture.
-        if change > 0:
-            with ledger.torch_lock:
-                ledger.captures += 1
-                ledger.graphs = True
+        with ledger.torch_lock:  # Reading NCCL's entries queries CUDA events, which would spoil a capture.
+            ledger.captures += 1
+            ledger.graphs = True
+        return original(*arguments, **keywords)
+
+    return wrapper
+
+
+def _ending_capture(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         try:
             return original(*arguments, **keywords)
         finally:
-            if change < 0:
-                ledger.captures = max(0, ledger.captures - 1)
+            ledger.captured_at = time.time_ns()
+            ledger.captures = max(0, ledger.captures - 1)
 
     return wrapper

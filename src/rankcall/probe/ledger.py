@@ -13,9 +13,9 @@ CHANNELS = 61  # Tags are counted in so many classes, since a script may use a n
 class Group:
     """One life of a process group."""
 
-    def __init__(self, name: str, life: int, members: Sequence[int], backends: Sequence[str], purpose: str) -> None:
+    def __init__(self, name: str, life: str, members: Sequence[int], backends: Sequence[str], purpose: str) -> None:
         self.name = name
-        self.life = life
+        self.life = life  # Tells it from other groups of the same name.
         self.members = members  # Global ranks, by group rank.
         self.backends = backends
         self.purpose = purpose
@@ -60,12 +60,15 @@ class Ledger:
         self.transfers: dict[int, Transfer] = {}  # By the id of their Work.
         self.talkers: set[int] = set()  # Threads that have communicated.
         self.events = 0
+        self.waits = 0  # Calls of `Work.wait` that have returned.
         self.torch_lock = _thread.allocate_lock()  # Held while the probe reads torch, and as a graph capture begins.
-        self.captures = 0
-        self.graphs = False
+        self.captures = 0  # Of CUDA graphs, under way.
+        self.captured_at = 0  # When the latest ended, in ns on the recorder's clock.
+        self.graphs = False  # Whether one has ever begun.
 
     def begin(self, name: str, members: Sequence[int], backends: Sequence[str], purpose: str) -> Group:
-        group = Group(name, self.lives.get(name, 0), members, backends, purpose)
+        # Older torch gives all the parts of one `split_group` the same name, so the lowest member counts too.
+        group = Group(name, f"{self.lives.get(name, 0)}.{min(members)}", members, backends, purpose)
         kept = [old for old in self.groups if not (old.forming and old.name == name)]
         self.groups = [*kept, group]
         self.current[name] = group

@@ -10,12 +10,14 @@ import time
 from typing import Any, Callable, Iterator
 
 from . import entries
-from .hooks import backends_of
+from .hooks import NCCL_RECORDED_FROM, backends_of, version_of
 from .ledger import Group, Ledger
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_EVENT_CACHE = ("TORCH_NCCL_CUDA_EVENT_CACHE",)
+_TRUE, _FALSE = ("1", "y", "yes", "t", "true"), ("0", "n", "no", "f", "false")  # As c10d's getCvarBool reads them.
 MOST_TRANSFERS = 256  # With more under way in one group, its traffic is left unknown.
 
 
@@ -43,9 +45,13 @@ class Recorder:
             dump = getattr(self.torch._C._distributed_c10d, _DUMPS.get(backend, ""), None)
             if dump is None:
                 self.unrecorded[backend] = f"torch {self.torch.__version__} has no Flight Recorder for {backend}"
+            elif backend == "nccl" and version_of(self.torch) < NCCL_RECORDED_FROM:
+                self.unrecorded[backend] = (
+                    f"torch {self.torch.__version__} numbers NCCL's calls differently on each rank"
+                )
             elif _first_set(_SIZES) == "0":
                 self.unrecorded[backend] = f"the Flight Recorder is turned off by {_SIZES[0]}=0"
-            elif backend == "nccl" and _first_set(_BLOCKING) in ("1", "y", "yes", "t", "true"):
+            elif backend == "nccl" and _first_set(_BLOCKING) in _TRUE:
                 self.unrecorded[backend] = f"{_BLOCKING[0]}=1 keeps torch from recording NCCL's progress"
             else:
                 self.dumps[backend] = dump
@@ -54,8 +60,10 @@ class Recorder:
         """Something that changes whenever a collective is issued or finished. It takes microseconds."""
         dumps = {backend: pickle.loads(dump(False, False, False)) for backend, dump in self.dumps.items()}
         self.status = {backend: dump.get("pg_status", {}) for backend, dump in dumps.items()}
-        counted = sum(map(_sequence_number, list(self.c10d._world.pg_names))) if self.unrecorded else 0
-        return self.status, counted
+        if not self.unrecorded:
+            return self.status
+        # Some backends keep no sequence number, and NCCL's leaves out sends and recvs.
+        return self.status, sum(map(_sequence_number, list(self.c10d._world.pg_names))), self.ledger.waits
 
     def unfinished(self, backend: str) -> set[int]:
         """The `pg_id` of each group whose counters show unfinished work. On Gloo it is a hint only."""
@@ -71,7 +79,7 @@ class Recorder:
         self._adopt_split_groups()
         found: dict[tuple[Group, str], dict[str, Any]] = {}
         for backend in self.dumps:
-            if backend != "nccl" or (not self.ledger.captures and (last or self.unfinished(backend))):
+            if backend != "nccl" or (self._may_query_events() and (last or self.unfinished(backend))):
                 found.update(self._read_entries(backend))
         for process_group, name in list(self.c10d._world.pg_names.items()):
             group = self.ledger.current.get(name)
@@ -79,6 +87,10 @@ class Recorder:
                 view = found.setdefault((group, "nccl"), {})
                 view["issued"] = max(view.get("issued") or 0, _sequence_number(process_group))
         return found
+
+    def _may_query_events(self) -> bool:
+        """A captured send or recv leaves an entry that points to its CUDA event, which only the cache keeps alive."""
+        return not self.ledger.captures and not (self.ledger.graphs and _first_set(_EVENT_CACHE) in _FALSE)
 
     def _adopt_split_groups(self) -> None:
         """`split_group` and `shrink_group` go round the helper that we wrap."""
@@ -94,10 +106,12 @@ class Recorder:
             every = pickle.loads(self.dumps[backend](True, True, False)).get("entries", [])
         by_id: dict[int, list[dict[str, Any]]] = {}
         for entry in every:
-            by_id.setdefault(entry["pg_id"], []).append(entry)
+            # What a graph has captured never completes, and torch.cuda.graph first waits for all that came before.
+            if backend != "nccl" or entry["time_created_ns"] > self.ledger.captured_at:
+                by_id.setdefault(entry["pg_id"], []).append(entry)
         self.ledger.talkers.update(int(entry.get("thread_id") or 0) for entry in every)
         if backend == "nccl":
-            self.overdue = max(map(_overdue, every), default=0)
+            self.overdue = max((entries.overdue(of, time.time_ns()) for of in by_id.values()), default=0)
         groups = [group for group in self.ledger.groups if backend in group.backends and not group.forming]
         owned = {_owner(groups, backend, of[0]): of for of in by_id.values()}
         # The ring may have lost an unfinished call, and at debug level DETAIL no entry has its group's name.
@@ -121,7 +135,7 @@ class Recorder:
         for group in list(self.ledger.groups):
             closed = not group.forming and (group.name not in live or self.ledger.current[group.name] is not group)
             for backend in group.backends:
-                view = {"name": group.name, "backend": backend, "life": str(group.life), "purpose": group.purpose}
+                view = {"name": group.name, "backend": backend, "life": group.life, "purpose": group.purpose}
                 known = recorded.get((group, backend), {})
                 calls = list(known.get("calls", ()))
                 traffic = []
@@ -142,12 +156,6 @@ def _owner(groups: list[Group], backend: str, entry: dict[str, Any]) -> Group | 
     name = entry["process_group"][0]
     lives = [group for group in groups if group.name == name and group.floors.get(backend, -1) < entry["pg_id"]]
     return lives[-1] if lives else None
-
-
-def _overdue(entry: dict[str, Any]) -> int:
-    timeout = int(entry.get("timeout_ms") or 0)
-    late = not entries.is_done(entry) and (time.time_ns() - entry["time_created_ns"]) / 1e6 >= timeout
-    return timeout if late and (not entry.get("is_p2p") or entries.op_of(entry) == "coalesced") else 0
 
 
 def _sequence_number(process_group: Any) -> int:
