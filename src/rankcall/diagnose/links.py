@@ -1,6 +1,7 @@
 """Names the node, the link or the GPU pair behind a failed `rankcall test`, and the ways round it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rankcall.diagnose import remedies
 from rankcall.diagnose.selftest import node_of_ranks
@@ -51,36 +52,54 @@ def crosses_nodes(pairs: Sequence[Pair], plan: Plan) -> bool:
     return any(nodes[pair.source] != nodes[pair.target] for pair in pairs)
 
 
+class _Blame(NamedTuple):
+    code: Code
+    proven: bool
+    where: str
+    nodes: list[str]
+    ranks: list[int]
+    cure: str
+
+
+def _between_nodes(bad: Sequence[Pair], plan: Plan, setting: str) -> _Blame:
+    """`setting` is that with which the test passed, if any."""
+    code, _, cure = _KINDS[bad[0].result]
+    nodes, names = node_of_ranks(plan), [member.host for member in plan.members]
+    ways = {(nodes[pair.source], nodes[pair.target]) for pair in bad if nodes[pair.source] != nodes[pair.target]}
+    blamed = [names[node] for node in _common(ways)]
+    where = f"between {blamed[0]} and the other nodes" if len(blamed) == 1 else _route(ways, names)
+    if "NCCL_IB_DISABLE" in setting:
+        code, cure = (Code.RDMA_FAULT if code is Code.DATA_PATH_BLOCKED else code), _RDMA_CURE
+    proven = code is not Code.DATA_PATH_BLOCKED  # Damage to a message's header makes a transfer hang too.
+    return _Blame(code, proven, where, blamed, [], cure)
+
+
+def _within_nodes(bad: Sequence[Pair], run: Run, hosts: Sequence[str], setting: str) -> _Blame:
+    """`hosts` is by rank."""
+    code, _, cure = _KINDS[bad[0].result]
+    ways = {(pair.source, pair.target) for pair in bad}
+    ranks = _common(ways)
+    blamed = list(dict.fromkeys(hosts[rank] for rank in ranks))
+    names = [f"rank {rank}" for rank in range(len(hosts))]
+    for device in run.placement if run.on_gpus else ():
+        names[device.rank] += f" ({device.name})"
+    where = f"between {names[ranks[0]]} and the others" if len(ranks) == 1 else _route(ways, names)
+    proven = True
+    if run.on_gpus and setting == "NCCL_SHM_DISABLE=1":
+        cure = _SHM_CURE
+    elif run.on_gpus:
+        code, cure = (code if code is Code.LINK_SLOW else Code.GPU_P2P_BROKEN), _P2P_CURE
+        proven = code is Code.LINK_SLOW or "NCCL_P2P_DISABLE" in setting
+    return _Blame(code, proven, f"{where} on {words.listing(blamed, 3)}", blamed, ranks, cure)
+
+
 def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
     """`run` is a trial of pairs in which some were bad."""
-    bad, nodes = worst_pairs(run), node_of_ranks(plan)
-    code, what, cure = _KINDS[bad[0].result]
+    bad, hosts = worst_pairs(run), [plan.members[node].host for node in node_of_ranks(plan)]
     worked = next((way for way in tried if way.worked), None)
-    changed, proven = worked.setting if worked else "", True
-    hosts = [plan.members[node].host for node in nodes]
-    if crosses_nodes(bad, plan):
-        ways = {(nodes[p.source], nodes[p.target]) for p in bad if nodes[p.source] != nodes[p.target]}
-        names = [member.host for member in plan.members]
-        blamed, ranks = _common(ways), []
-        where = f"between {names[blamed[0]]} and the other nodes" if len(blamed) == 1 else _route(ways, names)
-        at_fault = [names[node] for node in blamed]
-        if "NCCL_IB_DISABLE" in changed:
-            code, cure = (Code.RDMA_FAULT if code is Code.DATA_PATH_BLOCKED else code), _RDMA_CURE
-        proven = code is not Code.DATA_PATH_BLOCKED  # Damage to a message's header makes a transfer hang too.
-    else:
-        ways = {(pair.source, pair.target) for pair in bad}
-        ranks = _common(ways)
-        at_fault = list(dict.fromkeys(hosts[rank] for rank in ranks))
-        names = [f"rank {rank}" for rank in range(plan.world)]
-        for device in run.placement if run.on_gpus else ():
-            names[device.rank] += f" ({device.name})"
-        where = f"between {names[ranks[0]]} and the others" if len(ranks) == 1 else _route(ways, names)
-        where += f" on {words.listing(at_fault, 3)}"
-        if run.on_gpus and changed == "NCCL_SHM_DISABLE=1":
-            cure = _SHM_CURE
-        elif run.on_gpus:
-            code, cure = (code if code is Code.LINK_SLOW else Code.GPU_P2P_BROKEN), _P2P_CURE
-            proven = code is Code.LINK_SLOW or "NCCL_P2P_DISABLE" in changed
+    setting = worked.setting if worked else ""
+    blame = _between_nodes(bad, plan, setting) if crosses_nodes(bad, plan) else _within_nodes(bad, run, hosts, setting)
+    _, what, _ = _KINDS[bad[0].result]
     good = [pair.bandwidth for pair in run.pairs if pair.result == "passed"]
     evidence = [
         f"rank {p.source} on {hosts[p.source]} -> rank {p.target} on {hosts[p.target]}: {p.result}"
@@ -90,13 +109,13 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
     evidence += [f"{words.counted(len(good), 'other path')} passed, at up to {rate(max(good))}."] if good else []
     evidence += [f"{way.setting} did not help." for way in tried if not way.worked]
     return Finding(
-        code=code,
-        certainty=Certainty.PROVEN if proven else Certainty.LIKELY,
-        summary=f"{what} {where}",
-        nodes=at_fault,
-        ranks=ranks,
+        code=blame.code,
+        certainty=Certainty.PROVEN if blame.proven else Certainty.LIKELY,
+        summary=f"{what} {blame.where}",
+        nodes=blame.nodes,
+        ranks=blame.ranks,
         evidence=evidence,
-        fix=f"{way_round(worked)}\nThe cure: {cure}" if worked else cure,
+        fix=f"{way_round(worked)}\nThe cure: {blame.cure}" if worked else blame.cure,
     )
 
 

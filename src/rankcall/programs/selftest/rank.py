@@ -32,6 +32,7 @@ def start(bench: Bench) -> str:
 def finish(bench: Bench) -> str:
     bench.barrier()
     # Gloo's threads need the GIL to let go of their last tensors, and older torch holds it while it waits for them.
+    # The probe pauses too, but it may be switched off, and a hang here would fail healthy hosts.
     time.sleep(0.05)
     dist.destroy_process_group()
     return ""

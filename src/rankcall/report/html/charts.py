@@ -42,11 +42,6 @@ def time(seconds: float) -> str:
     return f"{_rounded(seconds / scale)} {unit}"
 
 
-def _size(count: int) -> str:
-    power = min(3, int(math.log2(count)) // 10)
-    return f"{_rounded(count / 1024**power)} {['B', 'KiB', 'MiB', 'GiB'][power]}"
-
-
 def curve(sweep: Sequence[Point]) -> Curve | None:
     points = [point for point in sweep if point.bytes > 0]
     top = max((max(point.bus_bandwidth, point.algorithm_bandwidth) for point in points), default=0)
@@ -66,7 +61,7 @@ def curve(sweep: Sequence[Point]) -> Curve | None:
     return Curve(
         [(x(point), y(point.bus_bandwidth)) for point in points],
         [(x(point), y(point.algorithm_bandwidth)) for point in points],
-        [(x(point), _size(point.bytes)) for point in points[:: math.ceil(len(points) / 8)]],
+        [(x(point), words.size(point.bytes)) for point in points[:: math.ceil(len(points) / 8)]],
         [(y(step * tick), rate(step * tick)) for tick in range(ticks + 1)],
     )
 
