@@ -8,6 +8,18 @@ from msgspec import Struct, field
 
 from rankcall.model.ranks import Frame, Raised
 
+# The names under which torchrun, Accelerate and DeepSpeed take or print a job's shape.
+SETTINGS = {
+    "nodes": ("nnodes", "num_machines", "max_nodes", "NNODES"),
+    "node_rank": ("node_rank", "node-rank", "machine_rank", "NODE_RANK", "rdzv_configs"),
+    "address": ("master_addr", "master-addr", "main_process_ip", "MASTER_ADDR"),
+    "port": ("master_port", "master-port", "main_process_port", "MASTER_PORT"),
+    "endpoint": ("rdzv_endpoint", "rdzv-endpoint"),
+    "backend": ("rdzv_backend", "rdzv-backend"),
+    "ranks": ("nproc_per_node", "nproc-per-node", "num_local_procs"),
+    "world": ("dist_world_size", "global_world_size", "Num processes"),
+}
+
 
 class Kind(Enum):
     """The kinds of message that are recognised. `collect.logs.patterns` has the wording and the fields of each."""
@@ -40,6 +52,7 @@ class Kind(Enum):
     CANCELLED = auto()
     NODE_FAILED = auto()
     OOM_KILL = auto()
+    KERNEL_KILL = auto()
     SHELL_SAW_SIGNAL = auto()
     # The store
     PORT_TAKEN = auto()
@@ -69,6 +82,7 @@ class Kind(Enum):
     NCCL_TRUNCATED = auto()
     NCCL_FAILED = auto()
     RDMA_FAILED = auto()
+    RDMA_EVENT = auto()
     P2P_FAILED = auto()
     # torch's watchdog and checks
     WORK = auto()

@@ -196,7 +196,7 @@ RUNNING = [
     fault("Accelerate's debug mode", "collective-mismatch", [2], crash(
         "accelerate.utils.operations.DistributedOperationException: Cannot apply desired operation due to shape mismatches. "
         "All shapes across devices must be valid.\n\nOperation: `gather`\nInput shapes:\n  - Process 0: [8, 64]\n"
-        "  - Process 1: [8, 64]\n  - Process 2: [8, 96]", 0)),
+        "  - Process 1: [8, 64]\n  - Process 2: [8, 96]\n  - Process 3: [8, 64]", 0)),
     fault("parameter counts", "model-mismatch", None, crash(
         "RuntimeError: DDP expects same model across all ranks, but Rank 2 has 291 params, while rank 0 has inconsistent "
         "293 params.")),

@@ -7,7 +7,7 @@ alone. So an anchor must be rare in ordinary output. Every repetition is bounded
 import re
 from typing import NamedTuple
 
-from rankcall.model.logs import Kind
+from rankcall.model.logs import SETTINGS, Kind
 
 
 class Pattern(NamedTuple):
@@ -33,17 +33,6 @@ def row(kind: Kind, anchors: str, regex: str = "") -> Pattern:
     return Pattern(kind, tuple(anchors.split("|")), re.compile(regex))
 
 
-# The names under which torchrun, Accelerate and DeepSpeed take or print a job's shape.
-SETTINGS = {
-    "nodes": ("nnodes", "num_machines", "max_nodes", "NNODES"),
-    "node_rank": ("node_rank", "node-rank", "machine_rank", "NODE_RANK", "rdzv_configs"),
-    "address": ("master_addr", "master-addr", "main_process_ip", "MASTER_ADDR"),
-    "port": ("master_port", "master-port", "main_process_port", "MASTER_PORT"),
-    "endpoint": ("rdzv_endpoint", "rdzv-endpoint"),
-    "backend": ("rdzv_backend", "rdzv-backend"),
-    "ranks": ("nproc_per_node", "nproc-per-node", "num_local_procs"),
-    "world": ("dist_world_size", "global_world_size", "Num processes"),
-}
 _SETTING_NAMES = "|".join(name for names in SETTINGS.values() for name in names)
 
 # fmt: off
@@ -104,7 +93,10 @@ _LAUNCHERS = [
         "|DeepSpeed Zero-3 is not compatible with|You cannot specify an optimizer in the config file and"
         "|You cannot specify a scheduler in the config file and|in Lightning, but the number of"
         "|in your SLURM bash script, but this variable is not supported"),
-    row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources", r"^srun: error: Unable to "),
+    # srun says the same of a job that has ended, of busy nodes and of a controller that is down.
+    row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources",
+        r"^srun: error: Unable to <...>(?:More processors requested|Requested node configuration|: Memory "
+        r"|Job violates|[Ii]nvalid(?! job id))"),
     row(Kind.BAD_SETTING, "had unknown keys (|Hostfile contains a bad entry|Hostfile contains multiple entries"
         "|Hostfile is empty or not formatted|' not found in hostfile|Num nodes is >1 but no extra nodes"
         "|Unknown mixed_precision mode|Unknown dynamo backend|The passed configuration file `"
@@ -125,8 +117,8 @@ _SCHEDULERS = [
     row(Kind.NODE_FAILED, "DUE TO NODE FAILURE"),
     row(Kind.OOM_KILL, "oom-kill event|oom_kill event", r"Detected <N> oom[-_]kill event"),
     row(Kind.OOM_KILL, ": Out Of Memory", r"srun: error: (?P<host><HOST>): tasks? <WORD> Out Of Memory"),
-    row(Kind.OOM_KILL, "ut of memory: Kill|OOMKilled|Exceeded job memory limit",
-        r"ut of memory: Kill(?:ed)? process (?P<pid><N>)|\bOOMKilled\b(?!\"?: false)|Exceeded job memory limit"),
+    row(Kind.OOM_KILL, "OOMKilled|Exceeded job memory limit", r"\bOOMKilled\b(?!\"?: false)|Exceeded job memory limit"),
+    row(Kind.KERNEL_KILL, "ut of memory: Kill", r"ut of memory: Kill(?:ed)? process (?P<pid><N>)"),
     row(Kind.SHELL_SAW_SIGNAL, "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction",
         r"(?:^|: line <N>: +<N> )(?P<how>Killed|Segmentation fault|Bus error|Aborted|Illegal instruction)"
         r"(?:$| +\(core dumped\)|  )"),
@@ -195,9 +187,9 @@ _NCCL = [
     row(Kind.RDMA_FAILED, "Got completion ",
         r"Got completion (?:from peer (?P<peer>[\w.:%-]{1,80})<<N>> )?with "
         r"(?:error |status=(?:\w{1,40}\()?)(?P<status><N>)"),
-    row(Kind.RDMA_FAILED, "Call to ibv_modify_qp failed|Attempted to connect incompatible devices"
-        "|async fatal event|Got async event : local access violation|Got async event : local catastrophic"
-        "|Got async event : port error|Got async error event: port error"),
+    row(Kind.RDMA_FAILED, "Call to ibv_modify_qp failed|Attempted to connect incompatible devices"),
+    row(Kind.RDMA_EVENT, "async fatal event|Got async event : local access violation"
+        "|Got async event : local catastrophic|Got async event : port error|Got async error event: port error"),
     row(Kind.P2P_FAILED, "P2P is disabled between NVLINK connected GPUs|failed to open CUDA IPC handle"
         "|peer access is not supported between these two devices|failed to peer with device"),
 ]

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from rankcall.collect.logs import dumps
 from rankcall.collect.logs.reader import Reader
+from rankcall.model import words
 from rankcall.model.calls import GroupView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
@@ -46,8 +47,10 @@ class Material:
 
 def read(names: Sequence[str]) -> Material:
     """`-` is standard input. A file that was named must be readable; in a folder, other files are passed over."""
-    material, reader, cuts = Material(), Reader(), []
-    for name, named in dict(_files(names)).items():
+    material, reader, cuts = Material(), Reader(), list[str]()
+    # A file that is read twice would look like two nodes with the same ranks.
+    files = {os.path.realpath(name): (name, named) for name, named in _files(names, cuts)}
+    for name, named in files.values():
         try:
             with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
                 _read_one("stdin" if name == "-" else name, file, reader, material)
@@ -71,19 +74,27 @@ def _refusal(summary: str, *evidence: str) -> Refusal:
     return Refusal(Finding(code=Code.CONFIG_INVALID, summary=summary, evidence=evidence, fix=fix))
 
 
-def _files(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Each file, and whether the user named it."""
+def _files(names: Sequence[str], cuts: list[str]) -> Iterator[tuple[str, bool]]:
+    """Each file, and whether the user named it. What is left out on purpose is added to `cuts`."""
     for name in names:
         if name == "-" or not os.path.isdir(name):
             yield name, True
             continue
         count = 0
         for folder, subfolders, files in os.walk(name):
-            subfolders[:] = sorted(sub for sub in subfolders if not _SKIPPED_FOLDERS.match(sub))
+            if earlier := _earlier_attempts(subfolders):
+                cuts.append(f"Only the last attempt in {folder} was read, and not {words.listing(earlier)}.")
+            subfolders[:] = sorted(sub for sub in subfolders if not _SKIPPED_FOLDERS.match(sub) and sub not in earlier)
             paths = [Path(folder, file) for file in sorted(files) if _WORTH_READING.search(file)]
             if (count := count + len(paths)) > MOST_FILES:
                 raise _refusal(f"{name} holds more than {MOST_FILES:,} files")
             yield from ((str(path), False) for path in paths if path.is_file())
+
+
+def _earlier_attempts(folders: Sequence[str]) -> list[str]:
+    """torchrun's --log_dir has a folder for each restart."""
+    attempts = [folder for folder in folders if re.fullmatch(r"attempt_\d+", folder)]
+    return sorted(attempts, key=lambda folder: int(folder.removeprefix("attempt_")))[:-1]
 
 
 def _read_one(name: str, file: BinaryIO, reader: Reader, material: Material) -> None:

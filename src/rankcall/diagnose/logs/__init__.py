@@ -47,9 +47,11 @@ _BETWEEN_RANKS: Sequence[Rule] = (
 )
 # What is left when the live rules find no cause.
 _GUESSES: Sequence[Rule] = (
+    outside.kernel_log,
     mismatches.stood_apart,
     outside.peer_vanished,
     stalls.absent_ranks,
+    network.rdma_event,
     stalls.first_transfer,
     outside.launcher_failed,
 )
@@ -81,7 +83,7 @@ def _cause(case: Case) -> Finding | None:
     if stopped := outside.interrupted(case):
         return stalls.first_transfer(case) or stopped  # Users end a job that hangs.
     if not case.failed:
-        return live.standstill(case) if case.recorded else None
+        return (live.standstill(case) if case.recorded else None) or outside.kernel_log(case)
     return live.failure(case) or _first(case, _GUESSES) or stalls.undecided(case)
 
 

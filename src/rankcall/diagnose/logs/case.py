@@ -11,7 +11,7 @@ from rankcall.diagnose.lines import locations
 from rankcall.diagnose.logs import outcome
 from rankcall.diagnose.logs.cast import Cast
 from rankcall.diagnose.logs.scenes import Builder
-from rankcall.model.calls import Frame, GroupView
+from rankcall.model.calls import GroupView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Location
 from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
@@ -21,10 +21,14 @@ RERUN = "Put `rankcall` in front of the job's command on every node and run it a
 CHECK = "Run `rankcall check` with the job's flags on every node: it checks their settings, hosts and paths."
 TEST = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
 
+EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
+
 STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
 MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or their batches differ in number or shape")
 
-_COMMUNICATION = re.compile(r"NCCL error|Gloo|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier")
+_COMMUNICATION = re.compile(
+    r"NCCL error|Gloo connectFullMesh|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier"
+)
 _LOCAL_CAUSE = re.compile(
     r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_(?:reg|create)"
 )
@@ -72,13 +76,13 @@ class Case:
             return found[0]
         return self.log.first(*kinds) if self.failed and not self.own_faults else None
 
-    def ends_on(self, place: Place) -> bool:
+    def ends_on(self, place: Place, within: int = _SHUTDOWN_LINES) -> bool:
         """Whether the job printed next to nothing more before its log ends, or before it was stopped."""
         stops = self.log.all(*outcome.FAILURES, Kind.STOPPING, Kind.KILLING)
         starts = [trace.start for trace in self.log.traces if trace.place.file == place.file]
         later = [*(one.place.line for one in stops if one.place.file == place.file), *starts]
         end = min((line for line in later if line > place.line), default=self.log.ends.get(place.file, 0))
-        return end - place.line <= _SHUTDOWN_LINES and not (self.life.progressed(place, 1) or self.life.finished(place))
+        return end - place.line <= within and not (self.life.progressed(place, 1) or self.life.finished(place))
 
 
 def is_chore(progress: Sighting) -> bool:
@@ -112,12 +116,12 @@ def likely(
     return Finding(code=code, certainty=Certainty.LIKELY, summary=summary, nodes=nodes, evidence=lines, fix=fix)
 
 
-def stack_of(view: RankView) -> Sequence[Frame]:
-    return view.raised.stack if view.raised else view.stack
+def guessed(found: Finding) -> Finding:
+    return structs.replace(found, certainty=Certainty.LIKELY)
 
 
 def places(views: Sequence[RankView]) -> list[Location]:
-    return locations((view, stack_of(view)) for view in views)
+    return locations((view, view.stack) for view in views)
 
 
 def blame(found: Finding, case: Case, ranks: Sequence[int], shown: Sequence[RankView]) -> Finding:

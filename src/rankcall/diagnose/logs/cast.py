@@ -6,21 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os.path import commonprefix
 
-from rankcall.model.logs import Kind, Place, Sighting, Transcript
+from rankcall.model.logs import SETTINGS, Kind, Place, Sighting, Transcript
 
 LARGEST_WORLD = 65_536
+RECORDED_AFTER = 2  # Lines from an exit code in torchrun's summary to the traceback that @record has kept.
 
-_NAMES = {
-    "nodes": ("nnodes", "num_machines", "max_nodes"),
-    "node_rank": ("node_rank", "machine_rank", "rdzv_configs"),
-    "address": ("master_addr", "main_process_ip", "address"),
-    "port": ("master_port", "main_process_port"),
-    "endpoint": ("rdzv_endpoint",),
-    "backend": ("rdzv_backend",),
-    "ranks": ("nproc_per_node", "num_local_procs"),
-    "world": ("dist_world_size", "global_world_size", "num processes"),
-}
-_SETTING = {name: setting for setting, names in _NAMES.items() for name in names}
+_SETTING = {name: setting for setting, names in SETTINGS.items() for name in (setting, *names)}
 _NUMBERS = ("nodes", "node_rank", "port", "ranks", "world")
 _LAUNCHER_KINDS = (Kind.WORKER_FAILED, Kind.STOPPING, Kind.KILLING, Kind.SOME_WORKER_FAILED, Kind.SUMMARY)
 
@@ -54,7 +45,7 @@ class Row:
 class Cast:
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
-        self.rows = list(_rows(transcript))
+        self.rows = list(summary_rows(transcript))
         self.launches = _launches(transcript)
         self.hosts = self._hosts_by_voice()
         self.ranks: dict[str, set[int]] = defaultdict(set)  # By voice, from prefixes.
@@ -154,7 +145,7 @@ def tasks(ended: Sighting) -> list[int]:
     return [task for low, high in runs for task in range(int(low), min(int(high or low), int(low) + 255) + 1)]
 
 
-def _rows(transcript: Transcript) -> Iterator[Row]:
+def summary_rows(transcript: Transcript) -> Iterator[Row]:
     hosts: dict[str, str] = {}
     begun: dict[str, Row] = {}
     for one in transcript.all(Kind.SUMMARY_ROW):
@@ -185,7 +176,7 @@ def _launches(transcript: Transcript) -> list[Launch]:
                 values[name] = value, one
 
     for one in transcript.all(Kind.SETTING):
-        name, value = _SETTING[one["name"].lower().replace("-", "_")], one["value"]
+        name, value = _SETTING[one["name"]], one["value"]
         pid = one.place.pid if "NCCL" not in one.text else None
         if name == "endpoint":
             address, port = value.rsplit(":", 1) if re.search(r":\d+$", value) else (value, "")

@@ -1,6 +1,7 @@
 """Hands the ranks of a log to the rules of a live job, and holds their answer to what a log can show."""
 
 import re
+from collections.abc import Sequence
 
 from msgspec import structs
 
@@ -18,12 +19,10 @@ from rankcall.model.finding import Certainty, Finding
 from rankcall.model.logs import Kind
 from rankcall.model.ranks import RankView, Scene
 
-# CUDACachingAllocator.cpp, from torch 2.1 on and before.
-_FIGURES = (
-    r"total capaci?ty of SIZE|SIZE total capacity",
-    r"SIZE is free|SIZE free;",
-    r"this process has SIZE|SIZE is allocated by PyTorch|SIZE reserved in total",
-)
+# CUDACachingAllocator.cpp, from torch 2.1 on and before. In a container it cannot tell which process is its own.
+_TOTAL = ("total capaci?ty of SIZE", "SIZE total capacity")
+_FREE = ("SIZE is free", "SIZE free;")
+_OWN = ("this process has SIZE", "SIZE reserved in total", "SIZE is allocated by PyTorch.{0,200}? SIZE is reserved")
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _RIVALS = {
     Code.SHM_TOO_SMALL: (
@@ -122,14 +121,16 @@ def _tempered(found: Finding, case: Case) -> Finding:
 
 def _share_of_others(message: str) -> float:
     """The part of the GPU that is neither free nor this process's, from the figures of torch's allocator."""
-    sizes = []
-    for wording in _FIGURES:
-        if not (found := re.search(wording.replace("SIZE", r"(\d{1,9}(?:\.\d+)? \w+)"), message)):
-            return 0
-        number, unit = found[found.lastindex or 1].split()
-        sizes.append(float(number) * _UNITS.get(unit, 1))
-    total, free, own = sizes
-    return (total - free - own) / total if total else 0
+    total, free, own = (_bytes_in(message, wordings) for wordings in (_TOTAL, _FREE, _OWN))
+    return (total - free - own) / total if total and free is not None and own is not None else 0
+
+
+def _bytes_in(message: str, wordings: Sequence[str]) -> float | None:
+    """The sum of the sizes in the first wording that fits."""
+    for wording in wordings:
+        if found := re.search(wording.replace("SIZE", r"\b(\d{1,9}(?:\.\d+)? \w+)"), message):
+            return sum(float(number) * _UNITS.get(unit, 1) for number, unit in map(str.split, found.groups()))
+    return None
 
 
 def _with_rivals(found: Finding) -> Finding:

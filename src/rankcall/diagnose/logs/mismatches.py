@@ -5,18 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rankcall.diagnose.bystanders import is_bystander, is_timeout, said
-from rankcall.diagnose.logs.case import (
-    MISMATCH,
-    RERUN,
-    STUCK,
-    TEST,
-    Case,
-    blame,
-    first_timeout,
-    likely,
-    proven,
-    stack_of,
-)
+from rankcall.diagnose.logs.case import MISMATCH, RERUN, STUCK, TEST, Case, blame, first_timeout, likely, proven
 from rankcall.model import words
 from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
@@ -46,7 +35,12 @@ def checked_mismatch(case: Case) -> Finding | None:
         found[0],
         fix="Make every rank call the same collectives in the same order, with tensors padded to one shape.",
     )
-    return blame(finding, case, _minority(sides), [view for view in case.scene.ranks if view.raised])
+    return blame(
+        finding,
+        case,
+        _minority(sides, case.scene.world - len(calls)),
+        [view for view in case.scene.ranks if view.raised],
+    )
 
 
 def sizes_clash(case: Case) -> Finding | None:
@@ -75,7 +69,7 @@ def impossible_count(case: Case) -> Finding | None:
 def stood_apart(case: Case) -> Finding | None:
     """Gloo prints no sequence numbers, but its tracebacks show in which call each rank gave up."""
     views = [view for view in case.scene.ranks if view.rank >= 0 and view.raised and is_bystander(view)]
-    sides = _sides({view.rank: call for view in views if (call := _call_in(stack_of(view)))})
+    sides = _sides({view.rank: call for view in views if (call := _call_in(view.stack))})
     if len(sides) < 2 or not any(map(is_timeout, views)):
         return None
     found = likely(
@@ -104,6 +98,7 @@ def _sides(calls: dict[int, str]) -> list[tuple[str, list[int]]]:
     return sorted(sides.items(), key=lambda side: -len(side[1]))
 
 
-def _minority(sides: Sequence[tuple[str, list[int]]]) -> list[int]:
-    clear = len(sides) > 1 and len(sides[0][1]) > len(sides[1][1])
+def _minority(sides: Sequence[tuple[str, list[int]]], unheard: int = 0) -> list[int]:
+    """The ranks outside the largest side, if it is the largest whichever side the `unheard` ranks are on."""
+    clear = len(sides) > 1 and len(sides[0][1]) > len(sides[1][1]) + max(unheard, 0)
     return [rank for _, ranks in sides[1:] for rank in ranks] if clear else []

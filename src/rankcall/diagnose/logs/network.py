@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from rankcall.diagnose import remedies
 from rankcall.diagnose.bystanders import said
-from rankcall.diagnose.logs.case import CHECK, TEST, Case, likely, proven
+from rankcall.diagnose.logs.case import CHECK, EARLY, STUCK, TEST, Case, likely, proven
 from rankcall.diagnose.logs.cast import short
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -15,12 +16,11 @@ _LOOPBACK = re.compile(r"127\.|::1$")
 _LINK_LOCAL = re.compile(r"169\.254\.|fe80:")
 _PRIVATE = re.compile(r"10\.|192\.168\.|172\.(?:1[6-9]|2\d|3[01])\.")
 _DOCKER_DEFAULT = "172.17."
-_HOST_ONLY = re.compile(r"lo$|docker|virbr|br-|veth|cni|flannel|cali|usb|idrac")
+_HOST_ONLY = re.compile(r"docker|virbr|br-[\da-f]{12}|veth|usb|idrac")  # Bridges, and links to the host's own BMC.
 _IPV4 = re.compile(r"\d+\.\d+\.\d+\.\d+")
 _BLOCKED = (Code.DATA_PATH_BLOCKED, "a firewall lets the main port through, but not the ports that the kernel picks")
 _WRONG = (Code.WRONG_INTERFACE, "the address is on an interface that the other nodes cannot reach")
 _TRANSLATED = (Code.ADDRESS_TRANSLATED, "the nodes reach each other only through NAT or a container's bridge")
-_HOST_NETWORK = "Run the containers with --network=host, or put the nodes on one network that needs no translation."
 # ibv_wc_status, from rdma-core's verbs.h.
 _RETRIES_EXCEEDED, _FLUSHED = "12", "5"
 
@@ -37,11 +37,10 @@ def versions_differ(case: Case) -> Finding | None:
     differ = len(versions) > 1 and case.log.first(Kind.NCCL_FAILED) and not case.trained
     if not case.failed or not (sign or differ):
         return None
-    fix = "Install the same torch, and with it the same NCCL, on every node."
     seen = [f"{case.cast.name(one.place.voice)} has {version} ({one.place})." for version, one in versions.items()]
     summary = "the nodes run different versions of NCCL" + f": {words.listing(list(versions))}" * (len(versions) > 1)
     if sign and (len(versions) > 1 or sign.kind is Kind.NCCL_VERSIONS_DIFFER):
-        return proven(Code.VERSION_MISMATCH, summary, *seen[:8], sign, fix=fix)
+        return proven(Code.VERSION_MISMATCH, summary, *seen[:8], sign, fix=remedies.SAME_SOFTWARE)
     causes = [
         (Code.VERSION_MISMATCH, "different releases of NCCL misread each other's first messages"),
         (Code.ENV_MISMATCH, "an NCCL_ variable differs between the nodes"),
@@ -75,16 +74,17 @@ def no_interface(case: Case) -> Finding | None:
 
 def rdma_fault(case: Case) -> Finding | None:
     found = case.log.all(Kind.RDMA_FAILED)
-    # Events on a port that the job does not use are harmless, but a failed completion never is.
+    # A failed completion is fatal by itself. NCCL may try the set-up of a connection again.
     fatal = any(one["status"] for one in found) and not case.log.first(Kind.FINISHED)
     if not found or not (fatal or case.log.first(Kind.NCCL_FAILED, Kind.WORK)):
         return None
     one = next((one for one in found if one["status"] != _FLUSHED), found[0])  # A flush follows another error.
     where = f" from {host}" if (host := case.cast.host(one.place.voice)) else ""
     where += f" to {one['peer']}" * bool(one["peer"])
-    first = not case.trained and bool(case.log.first(Kind.NCCL_ADDRESS, Kind.WORK) or not one["status"])
-    first &= all((work.number("seq") or 0) < 10 for work in case.log.all(Kind.WORK))
-    if first:
+    # Only rank 0 prints progress, so a log without any may be of any age. The watchdog's numbers tell.
+    numbers = [work.number("seq") or 0 for work in case.log.all(Kind.WORK)]
+    early = all(0 < number < EARLY for number in numbers) and (numbers or not one["status"])
+    if early and not case.trained:
         meaning = one["status"] == _RETRIES_EXCEEDED and "Status 12: no packet was answered, though TCP set-up worked."
         return proven(
             Code.RDMA_FAULT,
@@ -99,6 +99,14 @@ def rdma_fault(case: Case) -> Finding | None:
         (Code.NODE_LOST, "the peer died: read its log"),
     ]
     return likely(Code.RDMA_FAULT, f"an RDMA transfer{where} failed", one, causes=causes, fix=TEST)
+
+
+def rdma_event(case: Case) -> Finding | None:
+    """NCCL logs the events of every port of an adapter, also of those that the job does not use."""
+    if not (one := case.log.first(Kind.RDMA_EVENT)) or not case.log.first(Kind.NCCL_FAILED, Kind.WORK):
+        return None
+    causes = [(Code.RDMA_FAULT, "a link or an adapter failed, if the job used that port"), STUCK]
+    return likely(Code.RDMA_FAULT, "an RDMA adapter reported an error, and NCCL failed", one, causes=causes, fix=TEST)
 
 
 def p2p_refused(case: Case) -> Finding | None:
@@ -148,14 +156,14 @@ def nccl_cannot_connect(case: Case) -> Finding | None:
         return None
     address = dial["address"]
     summary = f"the ranks met on the main port, but NCCL could not connect{f' to {address}' if address else ''}"
-    if _LINK_LOCAL.match(address) or (_LOOPBACK.match(address) and case.cast.several_nodes):
+    if _LOOPBACK.match(address) and case.cast.several_nodes:
         return proven(Code.WRONG_INTERFACE, summary, dial, fix=_choose("NCCL_SOCKET_IFNAME"))
     main = next((text for launch in case.cast.launches if _IPV4.fullmatch(text := launch.text("address"))), "")
     if address.startswith(_DOCKER_DEFAULT) or (main and _PRIVATE.match(address) and not _PRIVATE.match(main)):
-        fix = f"{_HOST_NETWORK} {CHECK}"
+        fix = f"{remedies.ONE_NETWORK} {CHECK}"
         return likely(Code.ADDRESS_TRANSLATED, summary, dial, causes=[_TRANSLATED, _WRONG, _BLOCKED], fix=fix)
     networks = {_network(text) for text in [main, *(one["address"] for one in chosen), address] if _IPV4.match(text)}
-    if len(networks) > 1:
+    if len(networks) > 1 or _LINK_LOCAL.match(address):
         fix = f"{_choose('NCCL_SOCKET_IFNAME')} {CHECK}"
         return likely(Code.WRONG_INTERFACE, summary, *chosen[:4], dial, causes=[_WRONG, _BLOCKED], fix=fix)
     causes = [_BLOCKED, _WRONG]
@@ -169,13 +177,15 @@ def _unusable_choice(chosen: Sequence[Sighting], dial: Sighting | None) -> Findi
     """Addresses that cannot work between hosts, whether NCCL then fails or hangs."""
     if len(chosen) < 2:
         return None
-    if own := [one for one in chosen if _HOST_ONLY.match(one["interface"]) and (dial or one["interface"] == "lo")]:
+    dialled = [one for one in chosen if dial and dial["address"] == one["address"]]
+    own = [one for one in chosen if one["interface"] == "lo"]
+    if own := own or [one for one in dialled if _HOST_ONLY.match(one["interface"])]:
         summary = f"NCCL chose the interface {own[0]['interface']}, which other hosts cannot reach"
         nodes = [one["host"] for one in own]
         return proven(Code.WRONG_INTERFACE, summary, *own[:4], dial, nodes=nodes, fix=_choose("NCCL_SOCKET_IFNAME"))
     if len({one["address"] for one in chosen}) == 1 and dial:
         summary = f"every node tells the others to dial {chosen[0]['address']}, an address behind its own bridge"
-        return proven(Code.ADDRESS_TRANSLATED, summary, *chosen[:4], dial, fix=_HOST_NETWORK)
+        return proven(Code.ADDRESS_TRANSLATED, summary, *chosen[:4], dial, fix=remedies.ONE_NETWORK)
     return None
 
 

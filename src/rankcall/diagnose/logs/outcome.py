@@ -1,10 +1,11 @@
 """Tells the messages that a job outlived from those that it died of."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
+from rankcall.diagnose.logs.cast import RECORDED_AFTER, Row, summary_rows
 from rankcall.diagnose.logs.scenes import is_launchers
 from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
 
@@ -30,6 +31,7 @@ _PASSING = (
     Kind.NO_INTERFACE,
     Kind.P2P_FAILED,
     Kind.RDMA_FAILED,
+    Kind.RDMA_EVENT,
     Kind.NCCL_DIAL_FAILED,
     Kind.NCCL_GIBBERISH,
     Kind.GLOO_DIAL_FAILED,
@@ -37,6 +39,7 @@ _PASSING = (
     Kind.LAST_WORDS,
     Kind.SHELL_SAW_SIGNAL,
     Kind.OOM_KILL,
+    Kind.KERNEL_KILL,
     Kind.GPU_FAULT,
     Kind.OWN_VERDICT,
 )
@@ -84,7 +87,7 @@ def recovered(transcript: Transcript) -> bool:
 
 
 def without_outlived(transcript: Transcript) -> Transcript:
-    """Drops caught exceptions, retried connections, and attempts after which the same launcher tried again."""
+    """Drops caught exceptions, retried connections, and all but the last of the attempts and runs that failed."""
     transcript = _last_attempt(transcript)
     life = Life(transcript)
     sightings = {
@@ -138,22 +141,45 @@ def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
 
 
 def _last_attempt(transcript: Transcript) -> Transcript:
+    since: dict[tuple[str, str], int] = defaultdict(int)  # By file and voice.
+    for end in [*_ends_of_earlier_attempts(transcript), *_ends_of_earlier_runs(transcript)]:
+        since[end.file, end.voice] = max(end.line, since[end.file, end.voice])
+    if not since:
+        return transcript
+
+    def current(place: Place, line: int) -> bool:
+        return line > since.get((place.file, place.voice), 0)
+
+    sightings = {
+        kind: [one for one in found if kind in _LASTING or current(one.place, one.place.line)]
+        for kind, found in transcript.sightings.items()
+    }
+    traces = [trace for trace in transcript.traces if current(trace.place, trace.start or trace.place.line)]
+    return structs.replace(transcript, sightings=sightings, traces=traces)
+
+
+def _ends_of_earlier_attempts(transcript: Transcript) -> list[Place]:
     """torchrun prints `failed (exitcode` once for each attempt."""
     failures: dict[object, list[Place]] = defaultdict(list)
     for one in transcript.all(Kind.WORKER_FAILED):
         if one.place.pid:
             failures[one.place.file, one.place.voice, one.place.pid].append(one.place)
-    since = {(places[0].file, places[0].voice): places[-2].line for places in failures.values() if len(places) > 1}
-    if not since:
-        return transcript
+    return [places[-2] for places in failures.values() if len(places) > 1]
 
-    def current(place: Place) -> bool:
-        return place.line > since.get((place.file, place.voice), 0)
 
-    sightings = {
-        kind: [one for one in found if kind in _LASTING or current(one.place)]
-        for kind, found in transcript.sightings.items()
-    }
-    return structs.replace(
-        transcript, sightings=sightings, traces=[trace for trace in transcript.traces if current(trace.place)]
-    )
+def _ends_of_earlier_runs(transcript: Transcript) -> Iterator[Place]:
+    """nohup and `>>` append. torchrun's summary ends a run, so a node that fails after its own has run again."""
+    failures: dict[object, list[int]] = defaultdict(list)
+    for one in transcript.all(Kind.WORKER_FAILED):
+        failures[one.place.file, one.place.voice, one.number("pid")].append(one.place.line)
+    by_node: dict[tuple[str, str, str, int], list[Row]] = defaultdict(list)
+    for row in summary_rows(transcript):
+        if row.host and row.pid:
+            by_node[row.place.file, row.place.voice, row.host, row.rank - row.local_rank].append(row)
+    for (file, voice, _, _), rows in by_node.items():
+        # Containers repeat each other's pids, so a failure after this node's last row is another node's.
+        own = [line for pid in {row.pid for row in rows} for line in failures[file, voice, pid]]
+        last = max((line for line in own if line < rows[-1].place.line), default=0)
+        for row in rows:
+            if row.place.line < last:
+                yield structs.replace(row.place, line=row.place.line + RECORDED_AFTER)

@@ -1,18 +1,20 @@
 """Causes outside the ranks: the scheduler, the kernel, a user's signal, a node that went away."""
 
+import re
+
 from msgspec import structs
 
 from rankcall.diagnose import launchers
 from rankcall.diagnose.bystanders import has_failed, is_timeout, said
 from rankcall.diagnose.lines import locations
-from rankcall.diagnose.logs.case import RERUN, Case, likely, proven
+from rankcall.diagnose.logs.case import RERUN, Case, guessed, likely, proven
 from rankcall.diagnose.logs.cast import short
 from rankcall.diagnose.logs.endings import signal_name
 from rankcall.diagnose.logs.outcome import FAILURES
 from rankcall.diagnose.logs.scenes import is_launchers
 from rankcall.model import words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Certainty, Finding
+from rankcall.model.finding import Finding
 from rankcall.model.logs import Kind, Sighting
 from rankcall.model.ranks import RankView
 
@@ -22,6 +24,13 @@ _REASONS = {
     "PREEMPTION": ("to make room for another", "Resume from the last checkpoint; --requeue restarts the job for you."),
     "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
 }
+_MORE_MEMORY = (
+    "Ask for more memory (--mem, the container's limit), or use less: fewer loader workers, "
+    "and no full copy of the model or data in each rank."
+)
+_OTHER_GPU = "Take that node out of the job, and have the GPU reset or replaced."
+# CUDA's errors, but for those that a program brings upon itself.
+_DEVICE_ERROR = re.compile(r"(?:CUDA error: |Cuda failure )(?!.{0,6}(?:out of memory|device-side assert|invalid ))")
 _CANCELLED = ("on request", "If you did not cancel it, `sacct -j JOB -o State%30` shows who did.")
 
 
@@ -30,8 +39,8 @@ def _was_killed(view: RankView) -> bool:
 
 
 def out_of_memory(case: Case) -> Finding | None:
-    kills = case.log.all(Kind.OOM_KILL)
     killed = [view for view in case.own_faults if _was_killed(view)]
+    kills = case.log.all(Kind.OOM_KILL, Kind.KERNEL_KILL) if killed else case.log.all(Kind.OOM_KILL)
     if not kills or (case.own_faults and not killed):
         return None
     hosts = [one["host"] for one in kills if one["host"]] or [view.host for view in killed]
@@ -42,19 +51,34 @@ def out_of_memory(case: Case) -> Finding | None:
         f"the kernel killed {words.ranks(ranks) if ranks else 'a process of the job'} for lack of host memory",
         *kills[:3],
         nodes=list(dict.fromkeys(hosts)),
-        fix="Ask for more memory (--mem, the container's limit), or use less: fewer loader workers, "
-        "and no full copy of the model or data in each rank.",
+        fix=_MORE_MEMORY,
     )
     return structs.replace(found, ranks=ranks)
 
 
 def gpu_fault(case: Case) -> Finding | None:
-    if not (one := case.log.first(Kind.GPU_FAULT)) or any("CUDA" not in said(view) for view in case.own_faults):
+    one, faults = case.log.first(Kind.GPU_FAULT), case.own_faults
+    if not one or not faults or not all(_DEVICE_ERROR.search(said(view)) for view in faults):
         return None
-    fix = "Take that node out of the job, and have the GPU reset or replaced."
-    return proven(
-        Code.GPU_UNAVAILABLE, f"the driver reported a hardware fault of a GPU (Xid {one['xid']})", one, fix=fix
-    )
+    return proven(Code.GPU_UNAVAILABLE, _xid(one), one, fix=_OTHER_GPU)
+
+
+def _xid(one: Sighting) -> str:
+    return f"the driver reported a hardware fault of a GPU (Xid {one['xid']})"
+
+
+def kernel_log(case: Case) -> Finding | None:
+    """A kernel's line that no rank's failure bears out. dmesg goes back to the boot, and speaks of all programs."""
+    if case.own_faults or (case.life.ever_finished and not case.failed):
+        return None
+    if one := case.log.first(Kind.GPU_FAULT):
+        code, summary, fix = Code.GPU_UNAVAILABLE, _xid(one), _OTHER_GPU
+    elif one := case.log.first(Kind.KERNEL_KILL):
+        code, summary, fix = Code.HOST_OUT_OF_MEMORY, "the kernel killed a process for lack of memory", _MORE_MEMORY
+    else:
+        return None
+    doubt = "Nothing ties that line to this job: compare its time in `dmesg -T` with the job's."
+    return likely(code, summary, one, doubt, causes=[], fix=fix)
 
 
 def own_verdict(case: Case) -> Finding | None:
@@ -66,7 +90,7 @@ def own_verdict(case: Case) -> Finding | None:
     summary = one["summary"].removesuffix(" (likely, not proven)")
     source = f"{one.place}: rankcall's own verdict. `rankcall explain` on its run folder shows all of it."
     found = proven(Code(one["code"]), summary, source, fix=fix or f"See `rankcall explain {one['code']}`.")
-    return found if summary == one["summary"] else structs.replace(found, certainty=Certainty.LIKELY)
+    return found if summary == one["summary"] else guessed(found)
 
 
 def node_failed(case: Case) -> Finding | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from rankcall.diagnose.bystanders import is_bystander
-from rankcall.diagnose.logs.cast import LARGEST_WORLD, Cast
+from rankcall.diagnose.logs.cast import LARGEST_WORLD, RECORDED_AFTER, Cast
 from rankcall.diagnose.logs.endings import Exit, exits
 from rankcall.model.calls import Call, Frame, GroupView
 from rankcall.model.logs import Kind, Place, Sighting, Trace, Transcript
@@ -119,7 +119,7 @@ class Builder:
         return rank if (rank := self._cast.rank(one.place)) is not None else one.number("rank")
 
     def _add_traces(self) -> None:
-        recorded = {(row.place.file, row.place.line + 2): row.rank for row in self._cast.rows}  # With @record.
+        recorded = {(row.place.file, row.place.line + RECORDED_AFTER): row.rank for row in self._cast.rows}
         loose: dict[str, list[Trace]] = defaultdict(list)
         for trace in self._transcript.traces:
             if is_launchers(trace):
@@ -194,37 +194,34 @@ class Builder:
                 self._unknown.append(_Draft(UNKNOWN, one.place, ending=one.ending))
 
     def _add_last_words(self) -> None:
-        failed = {
-            voice: [
-                draft for draft in drafts if draft.raised or draft.timed_out or (draft.ending and _own(draft.ending))
-            ]
-            for voice, drafts in self._by_voice().items()
-        }
+        failed = {voice: list(filter(_has_failed, drafts)) for voice, drafts in self._by_voice().items()}
         for one in self._transcript.all(Kind.LAST_WORDS):
-            text, rank = redact(one.text), self._cast.rank(one.place)
-            fatal = bool(_FATAL.search(text))
-            drafts = failed.get(one.place.voice, [])[:64]
-            if rank in self._ranks:
-                drafts = [self._ranks[rank]]
-                if fatal and not (drafts[0].raised or drafts[0].ending):
-                    drafts[0].ending = Ending(signal=_fatal_signal(text))
-            elif fatal:
-                drafts = [draft for draft in drafts if _died_silently(draft)]
-                if not drafts and not self._transcript.first(Kind.WORK, Kind.NCCL_FAILED):
-                    drafts = [_Draft(UNKNOWN, one.place, ending=Ending(signal=_fatal_signal(text)))]
-                    self._unknown += drafts
-                    failed.setdefault(one.place.voice, []).extend(drafts)
-            elif (
-                not any(failed.values())
-                and _never_ran(self._transcript)
-                and self._transcript.ends[one.place.file] - one.place.line < 20
-            ):
-                drafts = [_Draft(UNKNOWN, one.place, ending=Ending(status=1))]  # A paste of NCCL's warning alone.
-                self._unknown += drafts
-                failed[one.place.voice] = drafts
+            drafts = self._who_said(one, failed)
             for draft in [draft for draft in drafts if draft.pid and draft.pid == one.place.pid] or drafts:
                 if len(draft.last_words) < 4:
-                    draft.last_words.append(text)
+                    draft.last_words.append(redact(one.text))
+
+    def _who_said(self, words: Sighting, failed: dict[str, list[_Draft]]) -> list[_Draft]:
+        """The ranks that may have printed these last words. `failed`, by voice, gains one that they alone reveal."""
+        place, transcript = words.place, self._transcript
+        fatal = Ending(signal=_fatal_signal(words.text)) if _FATAL.search(words.text) else None
+        if (rank := self._cast.rank(place)) in self._ranks:
+            draft = self._ranks[rank]
+            if not (draft.raised or draft.ending):
+                draft.ending = fatal
+            return [draft]
+        drafts = failed.get(place.voice, [])[:64]
+        if fatal:
+            drafts = list(filter(_died_silently, drafts))
+            reveals = not drafts and not transcript.first(Kind.WORK, Kind.NCCL_FAILED)
+        else:  # A paste of NCCL's warning alone.
+            at_end = transcript.ends[place.file] - place.line < 20
+            reveals = at_end and not any(failed.values()) and _never_ran(transcript)
+        if reveals:
+            drafts = [_Draft(UNKNOWN, place, ending=fatal or Ending(status=1))]
+            self._unknown += drafts
+            failed.setdefault(place.voice, []).extend(drafts)
+        return drafts
 
 
 def _never_ran(transcript: Transcript) -> bool:
@@ -234,6 +231,10 @@ def _never_ran(transcript: Transcript) -> bool:
 
 def _own(ending: Ending) -> bool:
     return ending.failed and not ending.ours
+
+
+def _has_failed(draft: _Draft) -> bool:
+    return bool(draft.raised or draft.timed_out or (draft.ending and _own(draft.ending)))
 
 
 def _died_silently(draft: _Draft) -> bool:

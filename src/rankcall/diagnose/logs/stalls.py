@@ -7,6 +7,7 @@ from msgspec import structs
 
 from rankcall.diagnose.bystanders import has_failed, is_bystander, is_timeout, said
 from rankcall.diagnose.logs.case import (
+    EARLY,
     MISMATCH,
     RERUN,
     STUCK,
@@ -24,11 +25,11 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.logs import Kind, Sighting
 
-EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
 ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
 
 _WORKING = re.compile(r"(?i)tokeniz|preprocess|\bsav(?:e|ing)|download|evaluat|validat|compil|building|loading|generat")
 _LEAVING = re.compile(r"(?i)\b(?:finished|done|exiting|exhausted|no more|early stop\w*|stopping early)\b")
+_DIGITS = re.compile(r"\d+")
 _BUSY = (Code.RANK_BUSY, "a rank worked by itself for longer than the timeout")
 _BLOCKED = (Code.DATA_PATH_BLOCKED, "a firewall, or the wrong interface, keeps the data from getting through")
 _P2P = (Code.GPU_P2P_BROKEN, "PCI ACS or the IOMMU swallows transfers between the GPUs")
@@ -106,8 +107,13 @@ def _last_line(case: Case, ranks: Sequence[int]) -> list[Sighting]:
 
 def farewell(case: Case, ranks: Sequence[int]) -> Sighting | None:
     """The last line about these ranks, if it says that they are done with the job and not with a step of it."""
-    lines = _last_line(case, ranks)
-    return next((one for one in lines if _LEAVING.search(one.text) and not _WORKING.search(one.text)), None)
+    last = next(iter(_last_line(case, ranks)), None)
+    if not last or not _LEAVING.search(last.text) or _WORKING.search(last.text):
+        return None
+    # What the ranks that went on have said too, such as `rank 2 finished epoch 7`, is routine.
+    gone, wording = set(ranks), _DIGITS.sub("", last.text)
+    others = (one for one in case.log.all(Kind.MENTION) if one.number("rank") not in gone)
+    return None if any(_DIGITS.sub("", one.text) == wording for one in others) else last
 
 
 def _named_absent(case: Case) -> list[int]:

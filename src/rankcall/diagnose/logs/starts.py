@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from rankcall.diagnose import rollcall
-from rankcall.diagnose.logs.case import CHECK, Case, likely, proven
+from rankcall.diagnose.logs.case import CHECK, Case, guessed, likely, proven
 from rankcall.diagnose.logs.cast import Launch
 from rankcall.model import words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Certainty, Finding
+from rankcall.model.finding import Finding
 from rankcall.model.logs import Kind, Sighting
 from rankcall.model.request import Shape
 from rankcall.model.roll import Card, RollCall
 from rankcall.model.setting import Origin, Setting
 
 _WAITED = (Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT, Kind.RENDEZVOUS_TIMEOUT, Kind.KEYS_MISSING, Kind.DIAL_FAILED)
+_PDSH_GAVE_UP = "ssh exited with"
+_STARTING_LINES = 30  # That a launcher may print between its settings and its wait for the other nodes.
 _HOST_NAME = re.compile(r"[\w][\w.-]*")
 _THIS_HOST = re.compile(r"localhost|127\.[\d.]+|::1")
 _SAME_PORT = (Code.PORT_MISMATCH, "the nodes were given different ports, or different main addresses")
@@ -42,14 +44,19 @@ def refused_setting(case: Case) -> Finding | None:
 
 
 def ssh_failed(case: Case) -> Finding | None:
-    found = case.log.all(Kind.SSH_FAILED)
-    if not found or case.trained or not (case.decisive(Kind.SSH_FAILED) or case.ends_on(found[-1].place)):
+    # Scripts use ssh too, to fetch code and data.
+    found = [one for one in case.log.all(Kind.SSH_FAILED) if one.place.rank is None and "git@" not in one.text]
+    if not found or case.trained:
         return None
-    ran = case.log.first(Kind.SOME_WORKER_FAILED) and all("ssh exited with" in one.text for one in found)
-    if not case.raised_with(Kind.SSH_FAILED) and (case.own_faults or ran):
+    raised = case.raised_with(Kind.SSH_FAILED)
+    from_launcher = raised or any(one.place.host or _PDSH_GAVE_UP in one.text for one in found)
+    if not (raised or (from_launcher and case.failed) or case.ends_on(found[-1].place)):
+        return None
+    ran = case.log.first(Kind.SOME_WORKER_FAILED) and all(_PDSH_GAVE_UP in one.text for one in found)
+    if not raised and (case.own_faults or ran):
         return None  # ssh passes on the status of a launcher that did run.
     hosts = list(dict.fromkeys(filter(None, (one["host"] or one.place.host for one in found))))
-    return proven(
+    finding = proven(
         Code.SSH_FAILED,
         f"the job could not be started over ssh{f' on {words.listing(hosts)}' if hosts else ''}",
         *found[:4],
@@ -57,11 +64,15 @@ def ssh_failed(case: Case) -> Finding | None:
         fix=f"Make `ssh -o BatchMode=yes {hosts[0] if hosts else 'HOST'} true` succeed from the node that launches. "
         "For a job on one node, remove the hostfile.",
     )
+    return finding if from_launcher else guessed(finding)
 
 
 def port_taken(case: Case) -> Finding | None:
-    one = case.decisive(Kind.PORT_TAKEN)
-    if not one or (not case.raised_with(Kind.PORT_TAKEN) and case.log.first(*_WAITED, Kind.WORK)):
+    if not (one := case.decisive(Kind.PORT_TAKEN)):
+        return None
+    # With the c10d rendezvous, a launcher that cannot listen logs this and then dials the one that could.
+    outlived = case.log.first(*_WAITED, Kind.WORK) or not case.ends_on(one.place)
+    if outlived and not case.raised_with(Kind.PORT_TAKEN):
         return None
     port = one["port"] or next((other["port"] for other in case.log.all(Kind.PORT_TAKEN) if other["port"]), "")
     return proven(
@@ -82,7 +93,9 @@ def unusable_address(case: Case) -> Finding | None:
         return None
     one, address = unknown[-1], unknown[-1]["address"]
     gave_up = any(dial["address"] in (address, "") for dial in case.log.all(Kind.DIAL_FAILED))
-    looping = case.ends_on(one.place) and (len(unknown) > 2 or case.failed)
+    # Each try prints the line, so a name that drew only one or two was found later, as a pod's is.
+    repeated = len(unknown) > 2
+    looping = case.ends_on(one.place) and (repeated or case.failed)
     source = next((told for told in case.log.all(Kind.SETTING) if told["value"] == address), None)
     if re.fullmatch(r"\[[\da-fA-F:]+\]", address):
         summary = f"the main address {address} is looked up as a name because of its square brackets"
@@ -102,7 +115,7 @@ def unusable_address(case: Case) -> Finding | None:
         nodes=list(dict.fromkeys(case.cast.host(other.place.voice) for other in unknown)),
         fix=f"Check `getent hosts {address}` on each node. Use the main node's IP address, or add it to /etc/hosts.",
     )
-    return found if gave_up else structs.replace(found, certainty=Certainty.LIKELY)
+    return found if gave_up and repeated else guessed(found)
 
 
 def nodes_disagree(case: Case) -> Finding | None:
@@ -111,9 +124,15 @@ def nodes_disagree(case: Case) -> Finding | None:
     waited = case.log.first(*_WAITED, Kind.NCCL_RANK_TWICE, Kind.NCCL_RANKS_DIFFER)
     if len(launches) < 2 or case.own_faults or case.trained or not (waited or _all_hang(case, launches)):
         return None
+    if not (found := _disagreement(case, launches)):
+        return None
+    return found.noting(str(waited)) if waited else guessed(found.noting("The logs end there, with no error so far."))
+
+
+def _disagreement(case: Case, launches: Sequence[Launch]) -> Finding | None:
     cards = [_card(case, launch, index) for index, launch in enumerate(launches)]
-    if (found := _each_meets_itself(launches)) or (found := _ports_differ(launches, cards)):
-        return found.noting(*[str(waited)] * bool(waited))
+    if found := _each_meets_itself(launches) or _ports_differ(launches, cards):
+        return found
     conflict = next(rollcall.conflicts(RollCall(nodes=cards)), None)
     if not conflict:
         return None
@@ -208,8 +227,10 @@ def _launchers(case: Case) -> list[Launch]:
 
 
 def _all_hang(case: Case, launches: Sequence[Launch]) -> bool:
-    """Whether launchers on several nodes printed their settings, and no rank anything."""
-    return all((launch.number("nodes") or 1) > 1 for launch in launches) and not case.cast.ranks
+    """Whether launchers on several nodes printed their settings, and then next to nothing."""
+    if case.cast.ranks or any((launch.number("nodes") or 1) == 1 for launch in launches):
+        return False
+    return all(case.ends_on(launch.values["nodes"][1].place, _STARTING_LINES) for launch in launches)
 
 
 def _each_meets_itself(launches: Sequence[Launch]) -> Finding | None:
