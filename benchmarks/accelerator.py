@@ -1,7 +1,9 @@
 """What `Accelerator` adds to a training step and to importing torch, beside Accelerate, in one run.
 
+    python benchmarks/accelerator.py
+
 The model is tiny so that the step is mostly overhead. The three loops take turns, and each keeps its fastest round.
-Usage: python benchmarks/accelerator.py
+Exits 1 if a target is missed.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from rig import verdict
 from torch.utils.data import DataLoader, TensorDataset
 
 LIBRARIES = ("accelerate", "rankcall")
@@ -83,7 +86,7 @@ def import_time(name: str, rounds: int) -> float:
     return min(float(subprocess.run(command, capture_output=True, check=True).stdout) for _ in range(rounds))
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=30)
@@ -93,13 +96,15 @@ def main() -> None:
 
     times = step_times(args.steps, args.rounds)
     added = {name: times[name] - times["torch"] for name in LIBRARIES}
-    print(f"bare torch: {times['torch'] * 1e6:.0f} us a step")
-    for name in LIBRARIES:
-        print(
-            f"{name}: adds {added[name] * 1e6:.0f} us a step, and {import_time(name, args.imports):.3f} s to the import"
-        )
-    print(f"step overhead, rankcall / accelerate: {added['rankcall'] / added['accelerate']:.2f}")
+    imports = {name: import_time(name, args.imports) for name in LIBRARIES}
+    ratio = added["rankcall"] / added["accelerate"]
+    step = (
+        f"a step of {times['torch'] * 1e6:.0f} us: rankcall adds {added['rankcall'] * 1e6:.0f} us, "
+        f"Accelerate {added['accelerate'] * 1e6:.0f} us, ratio {ratio:.2f} (target: 0.5)"
+    )
+    start = f"the import: rankcall adds {imports['rankcall']:.3f} s, Accelerate {imports['accelerate']:.3f} s"
+    return int(not all([verdict(step, ratio <= 0.5), verdict(f"{start} (target: 0.1 s)", imports["rankcall"] <= 0.1)]))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
