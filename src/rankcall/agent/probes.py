@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +14,8 @@ from rankcall.agent.private_folder import private_folder
 from rankcall.agent.probe_looks import Looker
 from rankcall.agent.probe_messages import Peer
 from rankcall.agent.probe_outside import StackFiles, within
+from rankcall.agent.probe_roster import Roster, RosterListener
+from rankcall.agent.probe_server import ProbeServer
 from rankcall.agent.probe_slots import Slot
 from rankcall.agent.probe_text import Polisher
 from rankcall.collect import process
@@ -30,7 +31,7 @@ SWEEP_EVERY = 20  # Periods.
 ABORT_TIME = 3.0  # Seconds that the probe's last word may delay an abort.
 
 
-class ProbeListener(Protocol):
+class ProbeListener(RosterListener, Protocol):
     def torch_imported(self) -> None:
         """A rank begins to import torch. It is called once."""
 
@@ -39,12 +40,6 @@ class ProbeListener(Protocol):
 
     def notice(self, finding: Finding) -> None:
         """A warning or a note. Each comes once."""
-
-    def rank_appeared(self, rank: int, world: int, attempt: int) -> None:
-        """A rank that was not adopted has made itself known."""
-
-    def rank_vanished(self, rank: int) -> None:
-        """Such a rank has ended. Its evidence stays until ranks of a new attempt appear."""
 
 
 class ProbeHub:
@@ -57,12 +52,11 @@ class ProbeHub:
         self.folder: Path | None = None  # None until opened, and where no folder can be made.
         self._undo = contextlib.ExitStack()
         self._files = StackFiles()
-        self._server: socket.socket | None = None
-        self._peers: set[Peer] = set()
-        self._slots: dict[int, Slot] = {}
-        self._job = (0, "")  # Under `watch`: the attempt, and the port that its ranks meet on.
+        self._roster = Roster(listener)
+        self._slots = self._roster.slots
         self._polisher = Polisher()
         self._looker = Looker(host, self._slots, self._files, self._polisher)
+        self._server = ProbeServer(self._handle, self._looker.heard)
         self._told: set[object] = set()
         self._upkeep: asyncio.Task[None] | None = None
 
@@ -76,23 +70,14 @@ class ProbeHub:
         try:
             self.folder = self._undo.enter_context(private_folder())
             self._files.folder = self.folder
-            self._server = socket.create_server(str(self.folder / "socket"), family=socket.AF_UNIX, backlog=1024)
+            self._server.open(self.folder / "socket")
         except OSError as error:
             self._notice(probe_notes.unwatched(self.host, f"The probe's socket could not be made: {error}"))
-            return
-        self._server.setblocking(False)
-        asyncio.get_running_loop().add_reader(self._server, self._accept)
 
     async def close(self) -> None:
         for task in filter(None, [self._upkeep, self._looker.ras_query]):
             task.cancel()
-        self._drain()
-        for peer in list(self._peers):
-            self._drop(peer)
-        if self._server:
-            asyncio.get_running_loop().remove_reader(self._server)
-            self._server.close()
-            self._server = None
+        self._server.close()
         if self.folder:
             self._files.sweep(())
         self._undo.close()
@@ -101,7 +86,7 @@ class ProbeHub:
         """`env`, with what loads the probe."""
         self._polisher.hide(env)
         self._looker.environ = env
-        if self._server is None:
+        if not self._server.is_open:
             return dict(env)
         path = env.get("PYTHONPATH")  # An empty entry would stand for the working folder.
         ours = {"PYTHONPATH": BOOT + os.pathsep + path if path else BOOT, "RANKCALL_PROBE": str(self.folder)}
@@ -111,11 +96,10 @@ class ProbeHub:
 
     def adopt(self, rank: int, pid: int) -> None:
         """`pid` is the process that our launcher has started for this rank."""
-        slot = self._slots.setdefault(rank, Slot(rank, pid, adopted=True))  # Its probe may have spoken first.
-        slot.root, slot.adopted = pid, True
+        self._roster.adopt(rank, pid)
 
     def ended(self, rank: int, ending: Ending) -> None:
-        self._drain()
+        self._server.drain()
         if slot := self._slots.get(rank):
             self._files.read_crash(slot)
             slot.ending = ending
@@ -123,48 +107,22 @@ class ProbeHub:
 
     def pids(self) -> dict[int, int]:
         """The process of each live rank."""
-        return {rank: slot.pid for rank, slot in self._slots.items() if not slot.ending}
+        return {slot.rank: slot.pid for slot in self._roster.live()}
 
     def pulses(self) -> list[Pulse]:
         return [slot.pulse() for slot in self._slots.values()]
 
     async def look(self) -> list[RankView]:
         """All that is known of each local rank, within a second."""
-        self._drain()
+        self._server.drain()
         return await self._looker.look()
 
     # Hearing the probes.
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while self._server:
-                peer = Peer(self._server.accept()[0])
-                self._peers.add(peer)
-                asyncio.get_running_loop().add_reader(peer.connection, self._hear, peer)
-
-    def _drain(self) -> None:
-        """Reads all that is waiting, so that a rank's last words are known by the time that its exit is."""
-        self._accept()
-        for peer in list(self._peers):
-            self._hear(peer)
-
-    def _hear(self, peer: Peer) -> None:
-        for message in peer.receive():
-            self._handle(peer, message)
-        if not peer.open:
-            self._drop(peer)
-        self._looker.heard.set()
-
-    def _drop(self, peer: Peer) -> None:
-        if peer in self._peers:
-            peer.open = False
-            self._peers.remove(peer)
-            asyncio.get_running_loop().remove_reader(peer.connection)
-            peer.connection.close()
-
     def _handle(self, peer: Peer, message: messages.Message) -> None:
         if isinstance(message, messages.Hello):
-            self._greet(peer, message)
+            self._check_roots()  # Under `watch` it may be the first of a new attempt.
+            self._roster.greet(peer, message)
         if not (slot := self._slots.get(peer.rank)):
             return
         match message:
@@ -191,44 +149,8 @@ class ProbeHub:
                     asyncio.get_running_loop().call_later(PRINTING_TIME, self._raised, slot)
 
     def _raised(self, slot: Slot) -> None:
-        if self._server and not slot.ending:
+        if self._server.is_open and not slot.ending:
             self.listener.rank_raised(slot.rank)
-
-    def _greet(self, peer: Peer, hello: messages.Hello) -> None:
-        peer.greeted(hello)
-        slot = self._slots.get(hello.rank)
-        if not any(other.adopted for other in self._slots.values()):
-            slot = self._discover(peer, hello)
-        elif slot and not {peer.pid, *process.ancestors(peer.pid)}.isdisjoint(self._roots(slot)):
-            slot = None  # It descends from another rank, which gave it a RANK of its own.
-        if slot:
-            slot.offer(peer, claims=False)
-        else:
-            peer.rank = -1
-
-    def _roots(self, but: Slot) -> set[int]:
-        return {slot.root for slot in self._slots.values() if slot is not but and not slot.ending}
-
-    def _discover(self, peer: Peer, hello: messages.Hello) -> Slot | None:
-        """Under `watch`: the slot of a process, which may be the first sign of a rank or of a new attempt."""
-        self._check_roots()
-        slot = self._slots.get(hello.rank)
-        live = {other.root: other for other in self._slots.values() if not other.ending}
-        family = [live[pid] for pid in (peer.pid, *process.ancestors(peer.pid)) if pid in live]
-        if family:
-            return slot if family[0] is slot else None
-        if hello.attempt > self._job[0] or not live:
-            same_job = (hello.attempt, hello.port) == self._job and slot is None
-            for rank in [] if same_job else list(self._slots):
-                if not self._slots.pop(rank).ending:
-                    self.listener.rank_vanished(rank)
-        elif (hello.attempt, hello.port) != self._job or slot:
-            return None  # A second job that runs beside the first: their collectives must not be compared.
-        self._job = (hello.attempt, hello.port)
-        root = process.outermost_with(peer.pid, ["RANK", "LOCAL_RANK"])
-        slot = self._slots[hello.rank] = Slot(hello.rank, root, adopted=False)
-        self.listener.rank_appeared(hello.rank, hello.world, hello.attempt)
-        return slot
 
     def _note(self, note: messages.Note) -> None:
         detail = self._polisher.redact(note.detail)
@@ -249,11 +171,10 @@ class ProbeHub:
         while True:
             await asyncio.sleep(UPKEEP_PERIOD)
             periods += 1
-            for slot in list(self._slots.values()):
-                if not slot.ending:
-                    self._sample(slot)
-            if periods % SWEEP_EVERY == 0 and self._server:
-                self._files.sweep({slot.pid for slot in self._slots.values() if not slot.ending})
+            for slot in self._roster.live():
+                self._sample(slot)
+            if periods % SWEEP_EVERY == 0 and self._server.is_open:
+                self._files.sweep(self.pids().values())
                 await self._check_loaded()
 
     def _sample(self, slot: Slot) -> None:
@@ -261,7 +182,7 @@ class ProbeHub:
         if usage := slot.sample(now):
             slot.usages.append(usage)
         elif not slot.adopted:
-            self._drain()
+            self._server.drain()
             self._check_roots()
         if slot.peer and (slot.silent or slot.last):
             self._files.read_crash(slot)
@@ -272,10 +193,11 @@ class ProbeHub:
                     os.kill(slot.peer.pid, signal.SIGABRT)
 
     def _check_roots(self) -> None:
-        for slot in list(self._slots.values()):
+        """Under `watch`: finds the ranks that have ended."""
+        for slot in self._roster.live():
             if not slot.adopted and not slot.ending and process.usage(slot.root, 0) is None:
                 if slot.peer:
-                    self._hear(slot.peer)
+                    self._server.hear(slot.peer)
                 self._files.read_crash(slot)
                 slot.ending = slot.presumed_ending()
                 self._looker.heard.set()
@@ -283,13 +205,13 @@ class ProbeHub:
 
     async def _check_loaded(self) -> None:
         """Python skips `sitecustomize` in silence under -I, -S and -E."""
-        mute = {slot.rank: slot.root for slot in self._slots.values() if not slot.peer and not slot.ending}
+        mute = {slot.rank: slot.root for slot in self._roster.live() if not slot.peer}
         if mute and "unloaded" not in self._told:
             ranks = await within(1, lambda: _with_torch(mute)) or []
-            self._drain()
-            if rank := [rank for rank in ranks if rank in self._slots and not self._slots[rank].peer]:
+            self._server.drain()
+            if unloaded := [rank for rank in ranks if rank in self._slots and not self._slots[rank].peer]:
                 self._told.add("unloaded")
-                self._notice(probe_notes.not_loaded(self.host, rank[0]))
+                self._notice(probe_notes.not_loaded(self.host, unloaded[0]))
 
 
 def _with_torch(roots: Mapping[int, int]) -> list[int]:
