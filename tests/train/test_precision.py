@@ -1,11 +1,12 @@
 import copy
 import inspect
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
-from train.jobs.common import Net, Run, bare_torch, fresh
+from train.jobs.common import Net, Run, adamw, bare_torch, fresh
 
 from rankcall.utils import AORecipeKwargs, AutocastKwargs, GradScalerKwargs, TorchDynamoPlugin, UnsupportedError
 
@@ -31,6 +32,25 @@ def test_an_overflow_skips_the_optimizer_and_the_scheduler_and_lowers_the_scale(
     resumed = Run(mixed_precision="fp16").accelerator
     resumed.load_state(tmp_path)
     assert resumed.scaler.get_scale() == 2.0**34
+
+
+def test_the_scheduler_of_an_optimizer_that_wraps_another_advances_under_fp16():
+    class Wrapper(torch.optim.Optimizer):
+        """Like Lookahead, it does not call `Optimizer.__init__`."""
+
+        def __init__(self, parameters):
+            inner = self.inner = adamw(parameters)
+            self.param_groups, self.state, self.defaults = inner.param_groups, inner.state, inner.defaults
+            self._optimizer_step_pre_hooks = OrderedDict()
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+        def zero_grad(self, set_to_none=True):
+            self.inner.zero_grad(set_to_none)
+
+    run = Run(optimizer=Wrapper, mixed_precision="fp16", kwargs_handlers=[GradScalerKwargs(init_scale=64)]).epoch()
+    assert run.schedule.last_epoch == 6 and not run.accelerator.optimizer_step_was_skipped
 
 
 def test_a_wrapped_model_can_be_inspected_copied_pickled_and_unwrapped():

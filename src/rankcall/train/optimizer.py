@@ -1,6 +1,7 @@
 """The optimizer and the scheduler that `prepare` returns. Both stand still while gradients accumulate."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -33,12 +34,26 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
             return None
         if self.scaler is None:
             return self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        # The scaler does not say whether it stepped, and comparing its scales would wait for the device.
-        stepped: list[bool] = []
-        with self.optimizer.register_step_pre_hook(lambda *_: stepped.append(True)):
-            result = self.scaler.step(self.optimizer, *([closure] if closure else []))
+        return self._step_unless_overflowed(*([closure] if closure else []))
+
+    def _step_unless_overflowed(self, *closure: Callable[[], Any]) -> Any:
+        """The scaler does not say whether it stepped, and comparing its scales would wait for the device.
+
+        A step hook cannot tell either: it never fires in wrappers that skip `Optimizer.__init__`, such as Lookahead.
+        """
+        own_step = self.optimizer.step
+
+        @wraps(own_step)
+        def noted_step(*args: Any, **kwargs: Any) -> Any:
+            self._skipped = False
+            return own_step(*args, **kwargs)
+
+        self._skipped, self.optimizer.step = True, noted_step
+        try:
+            result = self.scaler.step(self.optimizer, *closure)
+        finally:
+            self.optimizer.step = own_step
         self.scaler.update()
-        self._skipped = not stepped
         return result
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
