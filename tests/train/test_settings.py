@@ -14,6 +14,8 @@ from rankcall.train import devices
 from rankcall.train.environment import Seat, find_seat
 from rankcall.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin, RankcallWarning, UnsupportedError
 
+UNUSED_SEED = utils.DataLoaderConfiguration(data_seed=1)
+
 
 def test_importing_the_package_loads_no_torch_and_the_api_loads_no_extra():
     script = """
@@ -89,6 +91,10 @@ def test_a_wrong_environment_is_named(variables, error, message):
         ({}, lambda: DeepSpeedPlugin(zero3_init_flag=True), "no effect at ZeRO stage 2"),
         ({}, lambda: FullyShardedDataParallelPlugin(use_orig_params=False), "use_orig_params has no effect"),
         ({}, lambda: Accelerator().reduce(torch.ones(1), scale=2), "no effect"),
+        ({}, lambda: Accelerator(split_batches=True), "Accelerate 1.16 ignores the argument"),
+        ({}, lambda: utils.DummyScheduler(None, name="cosine", num_warmup_steps=5), "name, num_warmup_steps"),
+        ({}, lambda: utils.DummyOptim([], fused=True), "no effect, as in Accelerate: fused"),
+        ({}, lambda: Accelerator(dataloader_config=UNUSED_SEED).prepare(DataLoader([1])), "data_seed has no effect"),
     ],
 )
 def test_an_idle_or_risky_setting_warns_at_the_scripts_line(variables, action, message):

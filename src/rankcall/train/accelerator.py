@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from rankcall.train import collectives, environment, models, refused
+from rankcall.train import collectives, models, refused
 from rankcall.train.accumulation import GradientState
 from rankcall.train.checkpoint.checkpointer import Checkpointer
 from rankcall.train.data.prepare import skip_first_batches
-from rankcall.train.errors import warn
 from rankcall.train.forwarding import Forwarded
 from rankcall.train.memory import release_memory
 from rankcall.train.precision import Precision
@@ -23,6 +21,7 @@ from rankcall.train.processes import Processes
 from rankcall.train.profiling import profile
 from rankcall.train.refused import Refused
 from rankcall.train.saving import Saving
+from rankcall.train.settings import arguments
 from rankcall.train.settings.deepspeed import DeepSpeedPlugin
 from rankcall.train.settings.enums import DistributedType
 from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
@@ -120,7 +119,7 @@ class Accelerator(Processes, Stepping, Saving):
         deepspeed_plugins: DeepSpeedPlugin | None = None,
         parallelism_config: None = None,
     ) -> None:
-        _check_arguments(locals())
+        arguments.check(locals())
         self._handlers = Handlers.sort(kwargs_handlers or ())
         self.state = AcceleratorState.configure(
             cpu,
@@ -132,20 +131,16 @@ class Accelerator(Processes, Stepping, Saving):
             adopt("fsdp_plugin", fsdp_plugin, FullyShardedDataParallelPlugin),
             adopt("deepspeed_plugin", deepspeed_plugin or deepspeed_plugins, DeepSpeedPlugin),
         )
-        accumulation = adopt("gradient_accumulation_plugin", gradient_accumulation_plugin, GradientAccumulationPlugin)
-        self.gradient_state = GradientState(_accumulation(gradient_accumulation_steps, accumulation))
+        accumulation = arguments.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin)
+        self.gradient_state = GradientState(accumulation)
         project = adopt("project_config", project_config, ProjectConfiguration) or ProjectConfiguration()
         if project.project_dir is None:
             project.set_directories(project_dir)
-        loader_options = adopt("dataloader_config", dataloader_config, DataLoaderConfiguration)
-        loader_options = loader_options or DataLoaderConfiguration()
-        if split_batches is not None:
-            loader_options = replace(loader_options, split_batches=split_batches)
 
         engine_casts = self.deepspeed_plugin is not None
         self._precision = Precision(self.state.mixed_precision, self.device, self._handlers, engine_casts)
         self._strategy = choose_strategy(self.state, self._precision, self._handlers, project)
-        self._prepared = Prepared(loader_options)
+        self._prepared = Prepared(arguments.loader_options(dataloader_config, split_batches))
         kinds = ["generator"] if rng_types is None else list(rng_types)
         self._preparer = Preparer(
             self._strategy, self._prepared, device_placement, kinds, step_scheduler_with_optimizer
@@ -271,35 +266,3 @@ class Accelerator(Processes, Stepping, Saving):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         """An object that holds the Accelerator can be copied without copying all that was prepared."""
         return self
-
-
-_REFUSED_ARGUMENTS = {
-    "torch_tp_plugin": refused.PARALLELISM,
-    "parallelism_config": refused.PARALLELISM,
-    "megatron_lm_plugin": refused.MEGATRON,
-}
-_ALTERNATIVES = (("dynamo_backend", "dynamo_plugin"), ("deepspeed_plugin", "deepspeed_plugins"))
-
-
-def _check_arguments(arguments: dict[str, Any]) -> None:
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name, value in given.items():
-        if name in _REFUSED_ARGUMENTS:
-            refused.refuse(f"`{name}`", _REFUSED_ARGUMENTS[name])
-        if name.startswith("deepspeed") and isinstance(value, dict):
-            refused.refuse("several DeepSpeed plugins", refused.ONE_ENGINE)
-    for first, second in _ALTERNATIVES:
-        if first in given and second in given:
-            raise ValueError(f"Both {first} and {second} are given. Keep one.")
-
-
-def _accumulation(steps: int, plugin: GradientAccumulationPlugin | None) -> GradientAccumulationPlugin:
-    if plugin is not None:
-        if steps != 1:
-            raise ValueError("Both gradient_accumulation_steps and gradient_accumulation_plugin are given. Keep one.")
-        return plugin
-    variable = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
-    launched = steps if environment.text(variable) == "auto" else environment.integer(variable, steps)
-    if steps not in (1, launched):
-        warn(f"gradient_accumulation_steps is {launched} from the launcher, which beats the script's {steps}.")
-    return GradientAccumulationPlugin(num_steps=launched)

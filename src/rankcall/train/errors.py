@@ -1,11 +1,14 @@
 """The errors and warnings of the training API."""
 
+import contextlib
 import inspect
 import os
 import warnings
 from collections.abc import Iterable
+from types import CodeType
 
-_PACKAGE_FOLDER = os.path.dirname(__file__)
+# Between a script and `warn` lie this package, and contextlib wherever a context manager decorates a function.
+_OWN_FILES = (os.path.dirname(__file__), contextlib.__file__)
 
 
 class UnsupportedError(NotImplementedError):
@@ -33,9 +36,14 @@ def warn(message: str, *, every_rank: bool = False) -> None:
     if not every_rank and os.environ.get("LOCAL_RANK", "0") not in ("0", "-1", ""):
         return
     frame, level = inspect.currentframe(), 1
-    while frame and (frame.f_code.co_filename.startswith(_PACKAGE_FOLDER) or frame.f_code.co_name == "__init__"):
+    while frame and _is_ours(frame.f_code):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RankcallWarning, stacklevel=level)
+
+
+def _is_ours(code: CodeType) -> bool:
+    made_by_dataclass = code.co_name == "__init__" and code.co_filename == "<string>"
+    return made_by_dataclass or code.co_filename.startswith(_OWN_FILES)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

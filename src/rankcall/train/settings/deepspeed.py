@@ -191,9 +191,11 @@ class DeepSpeedPlugin:
                 f"mixed_precision is {asked}, but the DeepSpeed config enables {' and '.join(enabled)}. "
                 'Set fp16.enabled and bf16.enabled to "auto" there.'
             )
-        if wanted != "no" and not enabled:
+        if enabled:
+            return "fp8" if asked == "fp8" else enabled[0]
+        if wanted != "no":
             warn(f'mixed_precision={asked} has no effect: the DeepSpeed config turns {wanted} off. Set it to "auto".')
-        return "no" if not enabled else asked if asked == "fp8" else enabled[0]
+        return "no"
 
     def is_zero3_init_enabled(self) -> bool:
         return bool(self.zero3_init_flag)
@@ -233,22 +235,48 @@ def _all_auto() -> dict[str, Any]:
     return config.config
 
 
-@dataclass(eq=False)
 class DummyOptim:
     """Stands in `prepare` for the optimizer of the DeepSpeed config, and fills its `auto` values."""
 
-    params: Any
-    lr: float = 0.001
-    weight_decay: float = 0
-    betas: tuple[float, float] | None = None
-    eps: float | None = None
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 0.001,
+        weight_decay: float = 0,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.params = params
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.betas = betas
+        self.eps = eps
+        _warn_unused(kwargs, "DummyOptim", "optimizer")
 
 
-@dataclass(eq=False)
 class DummyScheduler:
     """Stands in `prepare` for the scheduler of the DeepSpeed config, or for the one that the callable makes."""
 
-    optimizer: Any
-    total_num_steps: int | None = None
-    warmup_num_steps: int = 0
-    lr_scheduler_callable: Callable[..., Any] | None = None
+    def __init__(
+        self,
+        optimizer: Any,
+        total_num_steps: int | None = None,
+        warmup_num_steps: int = 0,
+        lr_scheduler_callable: Callable[..., Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.optimizer = optimizer
+        self.total_num_steps = total_num_steps
+        self.warmup_num_steps = warmup_num_steps
+        self.lr_scheduler_callable = lr_scheduler_callable
+        _warn_unused(kwargs, "DummyScheduler", "scheduler")
+
+
+def _warn_unused(arguments: Mapping[str, Any], owner: str, section: str) -> None:
+    """Accelerate takes any further argument and ignores it, and many scripts pass some."""
+    if arguments:
+        warn(
+            f"These arguments of {owner} have no effect, as in Accelerate: {', '.join(arguments)}. "
+            f"Set them in the DeepSpeed config's {section!r} section."
+        )
