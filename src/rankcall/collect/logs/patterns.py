@@ -5,12 +5,13 @@ alone. So an anchor must be rare in ordinary output. Every repetition is bounded
 """
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rankcall.model.logs import SETTINGS, Kind
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True, eq=False)  # Hashed by identity: a regex's own hash walks its whole program.
+class Pattern:
     kind: Kind
     anchors: tuple[str, ...]
     regex: re.Pattern[str]
@@ -210,7 +211,8 @@ _CHECKS = [
         r"(?:\. Rank (?P<rank><N>) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?P<own>.{0,600}?)"
         r"(?:, but Rank (?P<other><N>) is running collective: CollectiveFingerPrint\((?P<theirs>.{0,600})|$))?"),
     row(Kind.FINGERPRINTS_DIFFER, "Cannot apply desired operation due to shape mismatches"
-        "|disagreement between rank0 and rank|Detected a disagreement on list"),
+        "|disagreement between rank0 and rank|Detected a disagreement on list"
+        "|The ranks do not agree on this collective"),
     row(Kind.RANKS_ABSENT, "failed to pass monitoredBarrier",
         r"Ranks? (?P<ranks>\d[\d, ]{0,400}) failed to pass monitoredBarrier"),
     row(Kind.RANKS_ABSENT, "retrieving ncclUniqueId from",

@@ -111,17 +111,16 @@ class Reader:
             return
         if progress := PROGRESS.search(text):
             self._note(Kind.PROGRESS, place, text, progress.groupdict())
-        if CHORE.search(text):
+        lowered = text.lower()  # A substring test is many times quicker than a search that ignores case.
+        if "ing" in lowered and CHORE.search(text):
             self._note(Kind.CHORE, place, text, {})
-        if "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
+        if "rank" in lowered and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
             self._note(Kind.MENTION, place, text, mention.groupdict())
 
     def _note(self, kind: Kind, place: Place, text: str, groups: dict[str, str | None]) -> None:
         # A regex cannot use a name twice, so a second wording of a field has a 2 after its name.
         fields = {name.rstrip("2"): value for name, value in groups.items() if value is not None}
-        values = () if kind is Kind.PROGRESS else tuple(fields.values()) or text[-60:] * (kind is Kind.LAST_WORDS)
-        # The rows of torchrun's summary mean something only in their order.
-        key = place.file, place.voice, place.rank, place.pid, values, kind is Kind.SUMMARY_ROW and place.line
+        key = place.file, place.voice, place.rank, place.pid, _what_differs(kind, place, text, fields)
         seen = self._seen[kind]
         if key not in seen and len(seen) >= MOST_OF_A_KIND * (3 if kind is Kind.SUMMARY_ROW else 1):
             self._cuts[f"Of each kind of message, only the first {MOST_OF_A_KIND:,} distinct ones were kept."] = None
@@ -132,6 +131,17 @@ class Reader:
         repeats.append(Sighting(kind, place, quoted.strip(), fields))
         if len(repeats) > REPEATS:
             del repeats[1]
+
+
+def _what_differs(kind: Kind, place: Place, text: str, fields: dict[str, str]) -> object:
+    """What makes a message more than a repeat of another of its kind."""
+    if kind is Kind.PROGRESS:
+        return None
+    if kind is Kind.LAST_WORDS:
+        return text[-60:]
+    if kind is Kind.SUMMARY_ROW:  # The rows of torchrun's summary mean something only in their order.
+        return place.line, *fields.values()
+    return tuple(fields.values())
 
 
 def _blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:

@@ -16,7 +16,7 @@ _CALL_FILE = re.compile(r"torch/distributed/distributed_c10d\.py$")
 
 
 def checked_mismatch(case: Case) -> Finding | None:
-    """Debug modes compare the ranks themselves: torch's DETAIL, Accelerate's and ZeRO-3's."""
+    """Debug modes compare the ranks themselves: torch's DETAIL, Accelerate's, our Accelerator's and ZeRO-3's."""
     if not (found := case.raised_with(Kind.FINGERPRINTS_DIFFER)) or not (raised := found[1].raised):
         return None
     calls: dict[int, str] = {}
