@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import msgspec
 import pytest
@@ -189,6 +190,16 @@ async def test_a_look_comes_back_from_a_stopped_rank_and_from_a_working_one(node
     process.send_signal(signal.SIGSTOP)
     assert (await node.look_until(lambda view: view.activity == "stopped")).stale
     await until(lambda: node.hub.pulses()[0].stopped)
+
+
+@on_a_node
+async def test_a_rank_that_holds_the_gil_keeps_its_line_at_a_look_that_it_cannot_answer(node):
+    process = node.start("import ctypes, time, torch\ntime.sleep(1)\nctypes.PyDLL(None).sleep(600)\n")
+    await node.look_until(lambda view: any("GIL" in note for note in view.notes) and view.stack[0].line == 3)
+    process.send_signal(signal.SIGSTOP)
+    with mock.patch.dict(os.environ, PATH=""):  # py-spy would read a stopped process.
+        view = await node.look_until(lambda view: view.activity == "stopped")
+    assert [frame.line for frame in view.stack] == [3]
 
 
 @on_a_node

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.model.codes import Code
-from rankcall.model.ranks import Absence, Pulse, RankView
+from rankcall.model.ranks import Absence, Ending, Pulse, RankView
 from rankcall.model.request import Policy
 from rankcall.report.terminal import render
 
@@ -127,6 +127,13 @@ def test_without_probes_a_stopped_rank_is_still_named():
     unprobed = job(RankView(rank=0, host="a", stale=True), RankView(rank=1, host="a", stale=True, activity="stopped"))
     [(_, notice)] = watch(Watchdog(Policy()), *unprobed, 0, 8)
     assert (notice.code, list(notice.ranks)) == ("rank-frozen", [1])
+
+
+@pytest.mark.parametrize(("other", "told"), [({"ending": Ending(0)}, [30]), ({}, [])])
+def test_a_wedged_rank_that_nobody_waits_for_is_told_once_and_only_after_the_others_have_ended(other, told):
+    (first, second), scene = job(rank(0, 2, **other), RankView(rank=1, host="a", stale=True, activity="idle"))
+    said = watch(Watchdog(Policy(hang_timeout=10)), [first, structs.replace(second, wedged=True)], scene, 0, 300)
+    assert times(said) == told and not any(finding.is_error for _, finding in said)
 
 
 def test_a_job_that_waits_two_seconds_at_every_step_is_rarely_looked_at():

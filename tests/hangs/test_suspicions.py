@@ -45,6 +45,52 @@ def test_a_rank_that_holds_the_gil_gives_its_line_and_is_not_woken(tmp_path):
     assert any("GIL" in line for line in notice.evidence)
 
 
+def test_a_rank_at_a_breakpoint_is_said_to_be_in_a_debugger(tmp_path):
+    # Before Python 3.13 pdb stops at the next line, so that is made the same one.
+    notice = stalled(tmp_path, "os.dup2(os.pipe()[0], 0)\nfor _ in range(2): breakpoint()  # blame")
+    assert notice.summary.endswith("for rank 1, which is in a debugger") and "`continue`" in notice.fix
+
+
+# A mutex that is locked twice, by a call that keeps the GIL, or that comes after Python's end.
+WEDGES = {
+    "with the GIL": "libc.pthread_mutex_lock(mutex)  # blame",
+    "after its script": "libc.__cxa_atexit(libc.pthread_mutex_lock, mutex, None)\n    sys.exit()  # blame",
+}
+
+
+@pytest.mark.parametrize("case", WEDGES)
+def test_the_last_rank_that_never_exits_is_told_with_its_line_and_not_stopped(tmp_path, case):
+    source = f"""
+dist.barrier()
+dist.destroy_process_group()
+if RANK == 1:
+    import ctypes
+    libc = ctypes.PyDLL(None)
+    libc.calloc.restype = ctypes.c_void_p
+    libc.pthread_mutex_lock(mutex := ctypes.c_void_p(libc.calloc(1, 64)))
+    {WEDGES[case]}
+"""
+    outcome = run(tmp_path, source, 2, until=lambda outcome: outcome.findings, notice_after=1, hang_timeout=1)
+    [notice] = outcome.findings
+    assert (notice.code, notice.severity, notice.ranks) == ("rank-stuck", "warning", [1]), outcome.log
+    assert "not exiting" in notice.summary and outcome.lines(notice) == outcome.marked()
+
+
+@pytest.mark.spares("rank-stuck")
+def test_last_ranks_that_wait_for_an_upload_or_a_slow_disk_are_not_accused(tmp_path):
+    source = """
+        import ctypes
+        dist.barrier()
+        dist.destroy_process_group()
+        if RANK == 1:
+            threading.Thread(target=time.sleep, args=(9,)).start()
+        if RANK == 2:
+            ctypes.PyDLL(None).sleep(9)
+    """
+    outcome = run(tmp_path, source, notice_after=1)
+    assert outcome.succeeded and not outcome.findings, outcome.findings
+
+
 def test_a_wait_for_a_file_lock_names_its_holder(tmp_path):
     source = """
         import fcntl

@@ -30,3 +30,10 @@ def test_thousands_of_ranks_at_many_lines_fit_a_screen_and_the_odd_one_is_shown(
 def test_a_source_line_cannot_drive_the_terminal():
     view = RankView(rank=0, host="a", stack=[Frame("train.py", 1, text="print('\x1b[2J')")])
     assert "\x1b" not in table(Scene(world=1, ranks=[view]))
+
+
+def test_a_rank_at_a_debuggers_prompt_is_told_from_one_that_a_debugger_only_runs():
+    script, debugger = Frame("train.py", 1), Frame("/usr/lib/python3.11/bdb.py", 90)
+    stacks = [[debugger, script], [script, debugger]]
+    views = [RankView(rank=number, host="a", activity="idle", stack=stack) for number, stack in enumerate(stacks)]
+    assert [row[2] for row in cells(table(Scene(world=2, ranks=views)))[1:]] == ["in a debugger", "idle"]

@@ -111,6 +111,7 @@ class Peer:
         self.changed_at = self.heard_at  # When a pulse last showed a move, or the start or end of a wait.
         self.cost = 0.0
         self.answer = View()
+        self.held_at: Sequence[Frame] = ()  # Where it has kept the GIL since it was last heard, if that was seen.
         self.last: View | None = None  # Its first failure, or else its exit.
 
     def greeted(self, hello: Hello) -> None:
@@ -129,7 +130,7 @@ class Peer:
                 data = b""
             self.inbox += data
             self.open = bool(data) and len(self.inbox) <= LONGEST_LINE
-            self.heard_at = time.monotonic()
+            self.heard_at, self.held_at = time.monotonic(), ()
             if b"\n" in data:
                 *lines, self.inbox = self.inbox.split(b"\n")
                 yield from map(_read, lines)

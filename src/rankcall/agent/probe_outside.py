@@ -95,6 +95,8 @@ def observe(slots: Sequence[tuple[Slot, Activity]], files: StackFiles) -> dict[i
         stack = dumps[slot.pid].main(slot.peer.thread.main if slot.peer else 0) if slot.pid in dumps else []
         if not stack and slot.silent and now - slot.moved_at >= SILENT and time.monotonic() - now < SPY_TIME:
             stack = spy(slot.pid, SPY_TIME)
+        if stack and slot.peer and slot.peer.thread.native and slot.silent:
+            slot.peer.held_at = stack  # On a busy host it may not answer in time at each look.
         seen[slot.rank] = Outside(stack, found)
     return seen
 

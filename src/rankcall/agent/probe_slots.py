@@ -115,6 +115,13 @@ class Slot:
         latest = None if self.ending else self.sample(time.monotonic())
         return process.activity(self.usages[0] if self.usages else None, latest) if latest else "unknown"
 
+    def is_wedged(self) -> bool:
+        """Whether it sleeps on a lock while its probe cannot run: the GIL is held, or Python has shut down."""
+        if self.peer is None or not self.silent:
+            return False
+        is_there = self.peer.open or (self.has_left and self.peer.pid == self.root)
+        return is_there and process.waits_for_thread(self.pid) and self.activity() == "idle"
+
     def presumed_ending(self) -> Ending:
         """How it ended, where another launcher has its exit status."""
         fatal = self.crash.fatal if self.crash else ""
@@ -131,7 +138,7 @@ class Slot:
         own, gone = self.peer.pulse, bool(self.ending or (self.has_left and self.peer.pid == self.root))
         waited = round(time.monotonic() - self.peer.changed_at, 1) if self.waiting else 0
         moves = self.earlier_moves + own.moves
-        return Pulse(self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited)
+        return Pulse(self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited, self.is_wedged())
 
     def view(self, host: str, asked: int, activity: Activity, outside: Outside) -> RankView:
         answer = self.peer.answer if self.peer else View()
@@ -143,13 +150,14 @@ class Slot:
         groups = [structs.replace(group, life=f"{self.generation}.{group.life}") for group in known.groups]
         is_root = self.peer is not None and self.peer.pid == self.root
         mute = self.peer is not None and self.peer.open and self.silent and told is None
-        holds_gil = mute and activity != "stopped" and bool(outside.stack)
+        outside_stack = outside.stack or (self.peer.held_at if self.peer and mute else ())
+        holds_gil = mute and activity != "stopped" and bool(outside_stack)
         return RankView(
             rank=self.rank,
             host=host,
             ending=self.ending or (Ending(known.status) if known.status is not None and is_root else None),
             raised=known.raised,
-            stack=self._stack(told) or outside.stack,
+            stack=self._stack(told) or outside_stack,
             last_words=[*([self.crash.fatal] if self.crash else ()), *known.last_words],
             interfaces=known.interfaces,
             backends=sorted({group.backend for group in known.groups or answer.groups}),

@@ -92,6 +92,13 @@ def handles(pid: int, signal: int) -> bool:
     return False
 
 
+def waits_for_thread(pid: int) -> bool:
+    """Whether its main thread sleeps in a mutex or a join, and so not on a disk, a socket or a timer."""
+    with contextlib.suppress(OSError):
+        return "futex" in Path(f"/proc/{pid}/wchan").read_text()
+    return False
+
+
 class Lock(NamedTuple):
     """A row of /proc/locks."""
 

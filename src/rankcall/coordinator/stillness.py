@@ -11,12 +11,17 @@ class Stillness:
         self.since: OrderedDict[int, float] = OrderedDict()  # The ranks that wait or are stopped, the longest first.
         self.unexamined: OrderedDict[int, float] = OrderedDict()  # Those of them whose wait no look has weighed.
         self.gone: set[int] = set()
+        self.wedged: dict[int, float] = {}  # Since when, the longest first.
         self.changed_at = 0.0  # When a rank last moved, began to wait or went.
 
     def hear(self, pulse: Pulse, now: float) -> bool:
         """Takes a pulse, and says whether the rank has moved."""
         rank, earlier = pulse.rank, self.pulses.get(pulse.rank)
         self.pulses[rank] = pulse
+        if pulse.wedged:
+            self.wedged.setdefault(rank, now)
+        else:
+            self.wedged.pop(rank, None)
         moved = earlier is not None and pulse.moves != earlier.moves
         held = (pulse.waiting or pulse.stopped) and not pulse.gone
         if moved or held != (rank in self.since) or pulse.gone != (rank in self.gone):
@@ -26,18 +31,21 @@ class Stillness:
             self.unexamined.pop(rank, None)
             if held:
                 self.since[rank] = self.unexamined[rank] = began
-            (self.gone.add if pulse.gone else self.gone.discard)(rank)
+            if pulse.gone:
+                self.gone.add(rank)
+            else:
+                self.gone.discard(rank)
         return moved
 
     def forget(self, rank: int) -> None:
-        for table in (self.pulses, self.since, self.unexamined):
+        for table in (self.pulses, self.since, self.unexamined, self.wedged):
             table.pop(rank, None)
         self.gone.discard(rank)
 
     def postpone(self, seconds: float) -> None:
         """Leaves a span of time out of every wait."""
         self.changed_at += seconds
-        for table in (self.since, self.unexamined):
+        for table in (self.since, self.unexamined, self.wedged):
             for rank in table:
                 table[rank] += seconds
 
@@ -51,6 +59,9 @@ class Stillness:
 
     def longest_unexamined(self, now: float) -> float:
         return now - next(iter(self.unexamined.values()), now)
+
+    def longest_wedged(self, now: float) -> float:
+        return now - next(iter(self.wedged.values()), now)
 
     def examine(self, now: float, seconds: float) -> None:
         while self.unexamined and self.longest_unexamined(now) >= seconds:

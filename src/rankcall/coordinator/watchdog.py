@@ -45,6 +45,7 @@ class Watchdog:
         given = policy.notice_after
         self._idle_notice = IDLE_NOTICE if given is None else given
         self._working_notice = WORKING_NOTICE if given is None else given
+        self._lingering = max(self._working_notice, IDLE_NOTICE)  # A large process takes seconds to shut down.
         self._first = max(TOTAL_AFTER, min(IDLE_NOTICE, self._idle_notice, policy.hang_timeout or math.inf))
         self._still = Stillness()
         self._pace = Pace()
@@ -71,6 +72,8 @@ class Watchdog:
         still = self._still
         if self._pace.needs_hosts and self._looked_at == -math.inf:
             return True
+        if still.wedged and min(still.longest_wedged(now), now - self._looked_at) >= self._lingering:
+            return True
         if not still.since or now - self._looked_at < SECOND_LOOK:
             return False
         if now >= self._next_look or still.longest_unexamined(now) >= self._first - SECOND_LOOK:
@@ -88,12 +91,8 @@ class Watchdog:
         """The error that stops the job, or the notices that are due."""
         self._skip_suspension(now)
         still = self._still
-        for rank in (rank for node in scene.absent for rank in node.ranks):
-            still.forget(rank)
-        for view in scene.ranks:
-            if view.ending:  # A node whose ranks have all ended may send no further pulse.
-                still.hear(Pulse(view.rank, view.moves, gone=True), now)
-        self._pace.hosts = {view.rank: view.host for view in scene.ranks}
+        wedged = {rank for rank, since in still.wedged.items() if now - since >= self._lingering}
+        self._take_in(scene, now)
         if not still.is_total and still.longest(now) < self._first - SECOND_LOOK:
             self._partial_at = now
         still.examine(now, self._first)
@@ -103,9 +102,19 @@ class Watchdog:
             return [proof.finding] if self._seen_twice(proof, waits, now) else []
         self._sighting = None
         findings = self._suspicions(waits, now)
-        if (wrong := hangs.silent_mismatch(waits)) and self._is_due(_place(wrong), 1):
-            findings.append(wrong)
-        return findings
+        # These never stop the job, and each is told once.
+        asides = [hangs.silent_mismatch(waits), stalls.lingering(scene, wedged) if wedged else None]
+        return findings + [aside for aside in asides if aside and self._is_due(_place(aside), 1)]
+
+    def _take_in(self, scene: Scene, now: float) -> None:
+        """Notes what a look tells and pulses do not."""
+        for node in scene.absent:
+            for rank in node.ranks:
+                self._still.forget(rank)
+        for view in scene.ranks:
+            if view.ending:  # A node whose ranks have all ended may send no further pulse.
+                self._still.hear(Pulse(view.rank, view.moves, gone=True), now)
+        self._pace.hosts = {view.rank: view.host for view in scene.ranks}
 
     def _heeds(self, finding: Finding) -> bool:
         return finding.code not in self.policy.ignore

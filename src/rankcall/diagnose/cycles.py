@@ -26,7 +26,7 @@ class _Knot:
 
 def is_pinned(view: RankView, waits: Sequence[Wait]) -> bool:
     """Whether a rank can do nothing until one of these calls of Gloo's finishes."""
-    if not view.threads or any(wait.team.backend != "gloo" for wait in waits):
+    if not view.threads or view.graphs or any(wait.team.backend != "gloo" for wait in waits):
         return False
     if any(group.issued is None and not group.forming and not group.closed for group in view.groups):
         return False

@@ -1,7 +1,7 @@
 """A stall that nothing proves to be a hang: who waits for whom, and what that rank is doing."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -13,23 +13,28 @@ from rankcall.model import words
 from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Location, Severity
-from rankcall.model.ranks import RankView
+from rankcall.model.ranks import RankView, Scene
+from rankcall.model.stacks import is_in_debugger
 
 _LOADER = "torch/utils/data/dataloader.py"
 _WORKER = "torch/utils/data/_utils/worker.py"
 _TIMEOUT_HINT = "To have such a wait end the job, set hang_timeout."
-# The code, what the rank is said to be, and the fix. The gravest comes first.
-_KINDS = {
-    Code.RANK_FROZEN: (
-        "stopped",
+# What an awaited rank is said to be, with the code and the fix. The gravest comes first.
+_STATES = {
+    "stopped": (
+        Code.RANK_FROZEN,
         "Resume it with `kill -CONT` and its pid, and find what stopped it: Ctrl-Z, a debugger, or the scheduler.",
     ),
-    Code.RANK_STUCK: (
-        "idle",
+    "in a debugger": (
+        Code.RANK_STUCK,
+        "Type `continue` at the debugger's prompt, or take the breakpoint out.",
+    ),
+    "idle": (
+        Code.RANK_STUCK,
         "See what that line waits for. If it is only slow, such as a download, the job will go on by itself.",
     ),
-    Code.RANK_BUSY: (
-        "working",
+    "working": (
+        Code.RANK_BUSY,
         "If that work is meant to take so long, do it before the job or raise collective_timeout (and hang_timeout, if "
         "it is set). If not, look for an endless loop at that line.",
     ),
@@ -107,28 +112,52 @@ def frozen(views: Sequence[RankView]) -> Finding:
         ranks=numbers,
         locations=_lines(views),
         evidence=_doings(views),
-        fix=_KINDS[Code.RANK_FROZEN][1],
+        fix=_STATES["stopped"][1],
     )
 
 
-def code_for(view: RankView) -> Code:
-    activities = {view.activity, *(helper.activity for helper in view.helpers)}
+def lingering(scene: Scene, wedged: Collection[int]) -> Finding | None:
+    """For ranks that native code keeps from ending after all others have, so that nobody waits for them."""
+    views = [view for view in scene.ranks if view.rank in wedged]
+    ended = sum(view.ending is not None for view in scene.ranks if view.rank not in wedged)
+    is_at_end = ended > 0 or all(view.leaving for view in views)
+    if not views or not is_at_end or ended + len(views) < scene.world or any(view.is_working for view in views):
+        return None
+    numbers = [view.rank for view in views]
+    scripts = [f"Rank {view.rank}'s script has run to its end." for view in views[:2] if view.leaving]
+    return Finding(
+        code=Code.RANK_STUCK,
+        severity=Severity.WARNING,
+        certainty=Certainty.LIKELY,
+        summary=f"{callers.verb(numbers, 'is', 'are')} idle and not exiting, and no other rank is left",
+        nodes=callers.hosts(views),
+        ranks=numbers,
+        locations=_lines(views),
+        evidence=[*scripts, "Native code waits for a thread, and no Python runs.", *_doings(views)],
+        fix="If its results are saved, press Ctrl-C. One known cause is torch deadlocking as it frees a DDP model: "
+        "delete the model before calling destroy_process_group.",
+    )
+
+
+def _state_of(view: RankView) -> str:
     if view.activity == "stopped":
-        return Code.RANK_FROZEN
-    return Code.RANK_BUSY if "working" in activities else Code.RANK_STUCK
+        return "stopped"
+    if view.is_working:
+        return "working"
+    return "in a debugger" if is_in_debugger(view.stack) else "idle"
 
 
 def _culprits(waits: Waits, waiters: Sequence[int], views: Sequence[RankView], sure: set[int]) -> list[Stall]:
-    by_code: dict[Code, list[RankView]] = defaultdict(list)
+    by_state: dict[str, list[RankView]] = defaultdict(list)
     for view in views:
-        by_code[code_for(view)].append(view)
+        by_state[_state_of(view)].append(view)
     found = []
-    for code, (state, fix) in _KINDS.items():
-        if not (culprits := by_code.get(code)):
+    for state, (code, fix) in _STATES.items():
+        if not (culprits := by_state.get(state)):
             continue
         numbers = [view.rank for view in culprits]
         victims = sorted(set(waiters).difference(numbers)) or waiters
-        unknown = code is Code.RANK_STUCK and all(view.activity == "unknown" for view in culprits)
+        unknown = state == "idle" and all(view.activity == "unknown" for view in culprits)
         being = "" if unknown else f", which {'is' if len(numbers) == 1 else 'are'} {state}"
         finding = Finding(
             code=code,
@@ -203,15 +232,16 @@ def _doings(views: Sequence[RankView]) -> list[str]:
             lines.append(f"{who} has failed with {view.raised.type}, and the command that wraps it has not ended.")
         if view.phase:
             lines.append(f"{who}'s Trainer is at {view.phase}" + (f", step {view.step:,}." if view.step else "."))
-        if view.stack and (inner := view.stack[0]) != user_frame(view.stack) and inner.function:
+        inner = view.stack[0] if view.stack and not is_in_debugger(view.stack) else None
+        if inner and inner.function and inner != user_frame(view.stack):
             lines.append(f"{who} is inside {inner.function} ({'/'.join(inner.file.split('/')[-2:])}:{inner.line}).")
-        helpers = [f"{helper.name} (pid {helper.pid}{_state(helper.activity)})" for helper in view.helpers]
+        helpers = [f"{helper.name} (pid {helper.pid}{_aside(helper.activity)})" for helper in view.helpers]
         if helpers:
             lines.append(f"{who} has started {words.listing(helpers, 3)}.")
     return lines
 
 
-def _state(activity: str) -> str:
+def _aside(activity: str) -> str:
     return "" if activity == "unknown" else f", {activity}"
 
 

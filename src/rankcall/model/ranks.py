@@ -43,6 +43,7 @@ class Pulse(Struct, frozen=True, array_like=True):
     samples: int = 0  # How often its probe has looked,
     waits: int = 0  # and how often it found the rank waiting.
     waited: float = 0  # Seconds without a move in the present wait, for a watchdog that takes over from another.
+    wedged: bool = False  # No Python runs in it, and its main thread sleeps until another thread wakes it.
 
 
 Activity = Literal["idle", "working", "stopped", "unknown"]
@@ -85,6 +86,11 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     still: float = 0  # Seconds since `moves` last grew.
     helpers: Sequence[Helper] = ()
     notes: Sequence[str] = ()  # Sentences that may explain a stall: a lock's holder, a thread that died.
+
+    @property
+    def is_working(self) -> bool:
+        """Whether it computes, reads or writes, itself or through a process that it started."""
+        return self.activity == "working" or any(helper.activity == "working" for helper in self.helpers)
 
 
 class Absence(Struct, frozen=True):

@@ -30,7 +30,7 @@ def number_of(entry: dict[str, Any]) -> int:
 
 
 def closes_batch(entry: dict[str, Any]) -> bool:
-    return _CLOSING.fullmatch(op_of(entry)) is not None
+    return entry["profiling_name"].endswith("coalesced") and _CLOSING.fullmatch(op_of(entry)) is not None
 
 
 def overdue(entries: Sequence[dict[str, Any]], now_ns: int) -> int:

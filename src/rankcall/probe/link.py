@@ -10,6 +10,8 @@ import time
 
 PATIENCE = 1.0  # Seconds that a rank waits for an agent that does not read.
 
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
 
 class Link:
     def __init__(self, path: str) -> None:
@@ -31,8 +33,7 @@ class Link:
         try:
             if kind != "pulse" or not self.outbox:
                 # Half of a surrogate pair, as in the name of a file that is not UTF-8, is not valid in JSON.
-                line = json.dumps({"kind": kind, **fields}, ensure_ascii=False, separators=(",", ":"))
-                self.outbox += line.encode("utf-8", "replace") + b"\n"
+                self.outbox += _encode({"kind": kind, **fields}).encode("utf-8", "replace") + b"\n"
             self._flush(time.monotonic() + patience)
         except OSError:
             self.open = False

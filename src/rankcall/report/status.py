@@ -5,7 +5,7 @@ from functools import cache
 
 from rankcall.model import words
 from rankcall.model.ranks import RankView, Scene
-from rankcall.model.stacks import user_frame
+from rankcall.model.stacks import is_in_debugger, user_frame
 from rankcall.report.checks import aligned
 
 HEADINGS = ("ranks", "node", "state", "since last call", "phase", "line", "code")
@@ -45,17 +45,20 @@ def _state(view: RankView) -> str:
     if ending := view.ending:
         if ending.signal:
             return f"ended by {ending.signal}"
-        return "ended" if ending.status is None else f"exited with {ending.status}" if ending.status else "finished"
+        if ending.status is None:
+            return "ended"
+        return f"exited with {ending.status}" if ending.status else "finished"
     if view.activity == "stopped":
         return "stopped"
+    if view.activity == "idle" and is_in_debugger(view.stack):
+        return "in a debugger"
     unfinished = [call for group in view.groups for call in group.calls if not call.done]
     inside = view.threads[0].inside if view.threads else ""
     if inside and (inside != "backward" or unfinished):
         return f"waiting in {view.label or inside}"
     if queued := [call for group in view.groups if group.backend == "nccl" for call in group.calls if not call.done]:
         return f"{queued[0].op} is on the GPU"
-    working = "working" in (view.activity, *(helper.activity for helper in view.helpers))
-    state = "working" if working else "idle" if view.activity == "idle" else "running"
+    state = "working" if view.is_working else "idle" if view.activity == "idle" else "running"
     return f"{state} in {view.label}" if view.label else state
 
 
