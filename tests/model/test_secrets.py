@@ -1,6 +1,8 @@
 import pytest
 
-from rankcall.model.secrets import is_secret, redact, redact_arguments
+from rankcall.model.codes import Code
+from rankcall.model.finding import Check, Finding, Report
+from rankcall.model.secrets import is_secret, redact, redact_all, redact_arguments
 
 
 @pytest.mark.parametrize(
@@ -49,3 +51,11 @@ def test_secret_argument_is_hidden_wherever_it_recurs():
         "use <redacted>",
         "db.password=<redacted>",
     ]
+
+
+@pytest.mark.parametrize("secret", ["config", "proven", "running", "passed"])
+def test_secret_that_is_also_a_word_of_ours_is_hidden_only_in_free_text(secret):
+    finding = Finding(code=Code.CONFIG_INVALID, summary="s", evidence=(f"a {secret}",), fix="f")
+    report = redact_all(Report(findings=[finding], checks=[Check("disk", "a", "passed")]), {"DB_PASSWORD": secret})
+    assert (report.outcome, report.checks[0].result) == ("running", "passed")
+    assert (report.findings[0].code, report.findings[0].evidence) == (Code.CONFIG_INVALID, ["a <redacted>"])

@@ -1,8 +1,10 @@
 """What counts as a secret. Everything that rankcall prints, stores or sends passes through here."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from enum import Enum
+from typing import Literal, TypeVar, get_origin, get_type_hints
 
 import msgspec
 
@@ -70,10 +72,22 @@ def redact_all(value: T, environ: Mapping[str, str] | None = None) -> T:
     secrets = {name: text for name, text in (environ or {}).items() if is_secret(name)}
 
     def clean(part: object) -> object:
+        if isinstance(part, msgspec.Struct):
+            cleaned = {name: clean(getattr(part, name)) for name in _free_fields(type(part))}
+            return msgspec.structs.replace(part, **cleaned)
         if isinstance(part, dict):
             return {key: clean(item) for key, item in part.items()}
         if isinstance(part, list | tuple):
-            return [clean(item) for item in part]
-        return redact(part, secrets).encode(errors="replace").decode() if isinstance(part, str) else part
+            return type(part)(map(clean, part))
+        if isinstance(part, str) and not isinstance(part, Enum):
+            return redact(part, secrets).encode(errors="replace").decode()
+        return part
 
-    return msgspec.convert(clean(msgspec.to_builtins(value)), type(value))
+    # Converting gives tuples and lists one form, so that a copy equals one that came over the wire.
+    return msgspec.convert(msgspec.to_builtins(clean(value)), type(value))
+
+
+@functools.cache
+def _free_fields(kind: type) -> list[str]:
+    """Those that are not limited to words of our own. A secret may well be such a word: `--config_key default`."""
+    return [name for name, hint in get_type_hints(kind).items() if get_origin(hint) is not Literal]
