@@ -7,7 +7,7 @@ from rankcall.diagnose.paths import in_use
 from rankcall.model.codes import Code
 from rankcall.model.finding import BrokenPath, Finding, PathEnd
 from rankcall.model.hosts import Clue, Limits
-from rankcall.model.ranks import Ending, Raised, RankView, Scene
+from rankcall.model.ranks import Ending, Frame, Raised, RankView, Scene
 
 
 def cause(message="", signal="", clue=None, status=1, ours=False, causes=(), suspects=()):
@@ -91,3 +91,21 @@ def test_broken_path_counts_only_while_the_ranks_use_it(second, used):
     path = BrokenPath("gloo", [PathEnd(0, 0, ""), PathEnd(1, 1, "lo")])
     suspect = Finding(code=Code.WRONG_INTERFACE, summary="", fix="", paths=[path])
     assert in_use(suspect, [RankView(rank=0, host="a"), RankView(rank=1, host="b", **second)]) is used
+
+
+def test_lock_that_finds_no_space_is_short_of_shared_memory_and_not_of_disk():
+    stack = [Frame("/usr/lib/python3.11/multiprocessing/synchronize.py", 57, "__init__")]
+    view = RankView(rank=0, host="gpu-a", raised=Raised("OSError", "[Errno 28] No space left on device", stack))
+    assert host_cause(view, Scene(world=1, ranks=[view])).code is Code.SHM_TOO_SMALL
+
+
+@pytest.mark.parametrize(
+    ("cudas", "others"),
+    [
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "the server is busy or unavailable"),
+        ("CUDA error: system not yet initialized", "logging system not yet initialized"),
+    ],
+)
+def test_cudas_words_from_another_library_accuse_no_gpu(cudas, others):
+    assert cause(f"RuntimeError: {cudas}").code is Code.GPU_UNAVAILABLE
+    assert cause(f"RuntimeError: {others}") is None

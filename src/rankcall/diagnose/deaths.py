@@ -44,6 +44,7 @@ _STORIES = {
         "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to a name that `ip -brief address` shows there, or unset them.",
     ),
 }
+CODES = frozenset(_STORIES)
 _CLUES = {
     Code.SHM_TOO_SMALL: (Clue.SHM_SHORT, Clue.SHM_ROOMY),
     Code.DISK_FULL: (Clue.DISK_SHORT,),
@@ -60,6 +61,7 @@ class Sign:
     certainty: Certainty = Certainty.PROVEN
     needs: Clue | None = None
     unless: Clue | None = None
+    raised_in: str = ""  # The end of the path of the file that raised the exception.
 
 
 _NO_SPACE = r"No space left on device"
@@ -71,6 +73,8 @@ SIGNS = (
     Sign(Code.FILE_LIMIT_TOO_LOW, r"Too many open files(?! in system)"),
     Sign(Code.FILE_LIMIT_TOO_LOW, r"received 0 items of ancdata", Certainty.LIKELY),
     Sign(Code.SHM_TOO_SMALL, rf"</torch_\w+>.*{_NO_SPACE}|/dev/shm/.*{_NO_SPACE}|{_NO_SPACE}.*/dev/shm/"),
+    # glibc keeps a semaphore, such as the lock of a loader's queue, in /dev/shm, and the error names no file.
+    Sign(Code.SHM_TOO_SMALL, _NO_SPACE, raised_in="multiprocessing/synchronize.py"),
     Sign(Code.SHM_TOO_SMALL, r"unable to allocate shared memory\(shm\)|failed to extend /dev/shm/"),
     Sign(Code.SHM_TOO_SMALL, rf"{_WORKER_BUS_ERROR}|^Killed by SIGBUS", needs=Clue.SHM_SHORT),
     Sign(Code.SHM_TOO_SMALL, rf"{_WORKER_BUS_ERROR}|Error while creating shared memory segment", Certainty.LIKELY),
@@ -103,7 +107,8 @@ SIGNS = (
     Sign(Code.GPU_DUPLICATE, r"Duplicate GPU detected|Multiple Ranks are using the same GPU"),
     Sign(Code.GPU_UNAVAILABLE, r"invalid device ordinal|No CUDA GPUs are available|no CUDA-capable device is detected"),
     Sign(Code.GPU_UNAVAILABLE, r"Found no NVIDIA driver|NVIDIA driver on your system is too old|no GPUs found"),
-    Sign(Code.GPU_UNAVAILABLE, r"driver version is insufficient|busy or unavailable|system not yet initialized"),
+    Sign(Code.GPU_UNAVAILABLE, r"driver version is insufficient|CUDA-capable device.* busy or unavailable"),
+    Sign(Code.GPU_UNAVAILABLE, r"(?:CUDA|Cuda|\b802\b).*system not yet initialized"),
     Sign(Code.GPU_UNAVAILABLE, r"Torch not compiled with CUDA enabled|uncorrectable ECC error"),
     Sign(Code.GPU_UNAVAILABLE, r"uncorrectable NVLink error|CUDA driver initialization failed|GPU is lost"),
     Sign(Code.GPU_UNAVAILABLE, r"Unexpected error from cudaGetDeviceCount|Driver/library version mismatch"),
@@ -121,9 +126,10 @@ def host_cause(view: RankView, scene: Scene) -> Finding | None:
     shown = {clue for clue in Clue if any(sentence.startswith(clue.value) for sentence in clues)}
     # An exception that was being handled may have been got over: the rank then died of something else.
     earlier = view.raised.causes if view.raised else ()
+    file = view.raised.stack[0].file if view.raised and view.raised.stack else ""
     for lines, certain in ((_last_lines(view), True), (earlier, False)):
         for sign in SIGNS:
-            if (sign.needs and sign.needs not in shown) or sign.unless in shown:
+            if (sign.needs and sign.needs not in shown) or sign.unless in shown or not file.endswith(sign.raised_in):
                 continue
             if quote := next((line for line in lines if re.search(sign.pattern, line)), None):
                 return _finding(sign.code, sign.certainty if certain else Certainty.LIKELY, quote, view, scene)
