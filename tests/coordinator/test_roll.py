@@ -123,3 +123,9 @@ def test_user_who_stopped_the_mistyped_node_has_time_to_mend_it():
 def test_setting_on_any_node_applies_to_the_job():
     careful = Policy(hang_timeout=60, ignore=frozenset([Code.ENV_TYPO]), no_preflight=True)
     assert roll_of(card("a", 0, 2), card("b", 1, 2, policy=careful)).plan.policy == careful
+
+
+def test_node_that_claims_rank_0_beside_a_c10d_main_node_is_a_duplicate():
+    cause = roll_of(card("a", None, 2), card("b", 0, 2)).stop.cause
+    assert (cause.code, cause.nodes) == (Code.DUPLICATE_NODE_RANK, ["a", "b"])
+    assert cause.evidence[0].startswith("a: 0 (under c10d")

@@ -28,8 +28,9 @@ def conflicts(roll: RollCall) -> Iterator[Finding]:
 
 
 def duplicate_node_ranks(roll: RollCall) -> Iterator[Finding]:
-    claims: dict[int, list[Card]] = {}
-    for card in roll.nodes:
+    main, *others = roll.nodes
+    claims: dict[int, list[Card]] = {0: [main]}  # Under c10d it has named no rank, and is node 0 by its address.
+    for card in others:
         if card.shape.node_rank.value is not None:
             claims.setdefault(card.shape.node_rank.value, []).append(card)
     for node_rank, claimants in claims.items():
@@ -39,7 +40,7 @@ def duplicate_node_ranks(roll: RollCall) -> Iterator[Finding]:
                 code=Code.DUPLICATE_NODE_RANK,
                 summary=f"{words.listing(hosts)} {'both' if len(hosts) == 2 else 'all'} claim to be node {node_rank}",
                 nodes=hosts,
-                evidence=_quotes(claimants, lambda shape: shape.node_rank),
+                evidence=_quotes(claimants, _claim),
                 fix=f"Give each node its own machine_rank (--node_rank), from 0 to {_expected(roll) - 1}. "
                 "0 is the host at the main address.",
             )
@@ -107,6 +108,10 @@ def meeting_point(shape: Shape) -> str:
 
 def quote_meeting_point(card: Card) -> str:
     return f"{card.host}: address {card.shape.main_address}, port {card.shape.main_port}."
+
+
+def _claim(shape: Shape) -> object:
+    return "0 (under c10d, as the host at the main address)" if shape.node_rank.value is None else shape.node_rank
 
 
 def _expected(roll: RollCall) -> int:
