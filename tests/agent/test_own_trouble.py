@@ -158,3 +158,16 @@ def test_escape_codes_and_odd_bytes_in_an_error_stay_text(bench):
     run.fails("rank-crashed")
     assert "owned" in run.stderr
     assert "\x1b" not in run.stderr
+
+
+def test_ordinary_values_under_secret_names_do_not_keep_nodes_from_meeting(bench):
+    bench.script("")
+    flags, script, env = "--join_timeout 60", "job.py --config_key default", {"AUTH_HOST": "127.0.0.1"}
+    for run in [bench.node(rank, flags, script=script, env=env) for rank in range(2)]:
+        run.succeeds()
+
+
+def test_job_runs_from_a_working_folder_that_has_been_deleted(bench):
+    bench.script("print('trained')")
+    prefix = ["sh", "-c", 'mkdir gone && cd gone && rmdir ../gone && exec "$@"', "sh"]
+    assert bench.start(f"torchrun --standalone {bench.folder}/job.py", prefix=prefix).succeeds().stdout == "trained\n"

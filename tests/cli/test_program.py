@@ -19,6 +19,7 @@ def test_launcher_that_a_tool_calls_is_rankcall_and_its_cause_comes_last(bench, 
     tool = bench.folder / "tool"
     tool.write_text(f"#!/bin/sh\n{launcher} job.py\necho 'the tool complains' >&2\nexit 6\n")
     tool.chmod(0o755)
+    (bench.folder / "msgspec.py").write_text("raise SystemExit")  # The user's files must not shadow ours.
     run = bench.start("./tool")
     assert run.fails("rank-crashed", 6)["ranks"] == [1]
     assert "ChildFailedError" not in run.stderr

@@ -1,8 +1,10 @@
+import msgspec
 import pytest
 
 from rankcall.model.finding import Refusal, Report
+from rankcall.model.plan import Plan
 from rankcall.record import history
-from rankcall.record.folder import Presence, RunFolder, load
+from rankcall.record.folder import Presence, RunFolder, load, node_folders
 
 
 def test_old_runs_are_pruned_but_never_a_running_one_or_a_strangers_folder(tmp_path):
@@ -32,3 +34,13 @@ def test_damaged_report_is_refused_by_name(tmp_path):
     (tmp_path / "report.json").write_text('{"outcome": ')
     with pytest.raises(Refusal, match=r"report\.json cannot be read"):
         load(tmp_path, "report.json", Report)
+
+
+def test_nodes_of_earlier_runs_in_a_reused_folder_are_left_out(tmp_path):
+    for node, run_id in [("a-refused", None), ("b-node0", "first"), ("c-node0", "second"), ("d-node1", "second")]:
+        run = RunFolder(tmp_path, node)
+        run.create()
+        run.write("report.json", b"{}")
+        if run_id:
+            run.write("plan.json", msgspec.json.encode(Plan(run_id=run_id, members=[], main_port=1)))
+    assert [own.name for own in node_folders(tmp_path)] == ["c-node0", "d-node1"]

@@ -3,13 +3,23 @@
 import hashlib
 import os
 import socket
+from collections.abc import Mapping
+
+from msgspec import structs
 
 from rankcall.model.request import Policy, Program, Shape
 from rankcall.model.roll import Card
+from rankcall.model.secrets import redact_all
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def without_secrets(shape: Shape, secrets: Mapping[str, str]) -> Shape:
+    """The main address stays as it is, even if a variable such as AUTH_HOST holds it too: it has to be dialled."""
+    clean = redact_all(shape, secrets)
+    return structs.replace(clean, main_address=structs.replace(clean.main_address, value=shape.main_address.value))
 
 
 def new_card(shape: Shape, policy: Policy, job_id: str, program: Program | None = None) -> Card:

@@ -19,7 +19,6 @@ class Will(msgspec.Struct, frozen=True, kw_only=True):
     run_dir: str
     node_name: str
     on_finding: str | None
-    cwd: str
     node: int
     nodes: int
     key: str
@@ -29,10 +28,10 @@ class Will(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Guard:
-    def __init__(self, will: Will | None) -> None:
-        self._will = will
-        self._descriptors: Sequence[int] = [will.control_descriptor] if will and will.control_descriptor else []
-        self.sessions: set[int] = set()
+    def __init__(self, will: Will) -> None:
+        self._will: Will | None = will
+        self._descriptors: Sequence[int] = [will.control_descriptor] if will.control_descriptor else []
+        self._sessions: set[int] = set()
         self._folders: set[str] = set()
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", guardian.__file__],
@@ -45,13 +44,13 @@ class Guard:
         self._brief()
 
     def watch(self, session: int) -> None:
-        self.sessions.add(session)
+        self._sessions.add(session)
         self._brief()
 
     def forget(self, sessions: set[int]) -> None:
         """Once a session is empty its number may be given to a stranger, whom we must never signal."""
         if sessions:
-            self.sessions -= sessions
+            self._sessions -= sessions
             self._brief()
 
     def remove_later(self, folder: str) -> None:
@@ -64,7 +63,7 @@ class Guard:
         self._brief()
 
     def close(self) -> None:
-        guardian.kill(self.sessions)
+        guardian.kill(self._sessions)
         self._write("")
         assert self._process.stdin
         self._process.stdin.close()
@@ -73,7 +72,7 @@ class Guard:
 
     def _brief(self) -> None:
         will = json.dumps(msgspec.to_builtins(self._will)) if self._will else ""
-        charge = {"sessions": list(self.sessions), "folders": list(self._folders), "descriptors": self._descriptors}
+        charge = {"sessions": list(self._sessions), "folders": list(self._folders), "descriptors": self._descriptors}
         self._write(json.dumps({**charge, "will": will}))
 
     def _write(self, line: str) -> None:

@@ -10,6 +10,9 @@ import os
 import signal
 import sys
 
+# Unlike `-m`, this keeps the working directory off sys.path, where a user's token.py would shadow Python's.
+OBITUARY = "import sys; sys.path = [p for p in sys.path if p]; from rankcall.agent.obituary import main; main()"
+
 
 def members(sessions: "set[int]") -> "dict[int, int]":
     """The live processes of these sessions, each with its session. A rank's helpers may leave its process group."""
@@ -65,8 +68,8 @@ def main() -> None:
     for folder in charge["folders"]:
         shutil.rmtree(folder, ignore_errors=True)
     if charge["will"]:
-        obituary = [sys.executable, "-m", "rankcall.agent.obituary"]
-        subprocess.run(obituary, input=charge["will"].encode(), pass_fds=charge["descriptors"], cwd="/")
+        obituary = [sys.executable, "-c", OBITUARY]
+        subprocess.run(obituary, input=charge["will"].encode(), pass_fds=charge["descriptors"])
 
 
 if __name__ == "__main__":

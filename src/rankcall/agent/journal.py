@@ -1,6 +1,5 @@
 """One node's account of a run: what it shows on the terminal, keeps in report.json and gives to `on_finding`."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from rankcall.agent.outlet import Outlet
+from rankcall.agent.outlet import Outlet, write_all
 from rankcall.diagnose import launchers
 from rankcall.model.codes import Code
 from rankcall.model.finding import Attempt, Check, Finding, Outcome, Report, Severity
@@ -31,6 +30,7 @@ class Journal:
         self.ignore: frozenset[Code] = frozenset()
         self.cause: Finding | None = None
         self._notices: dict[object, Finding] = {}
+        self._early: dict[tuple[Code, str], object] = {}  # The keys of early notices, by their subject.
         self._checks: list[Check] = []
         self._attempts: list[Attempt] = []
         self._outcome: Outcome = "running"
@@ -46,6 +46,10 @@ class Journal:
     def report(self) -> Report:
         findings = [*filter(None, [self.cause]), *self.notices]
         return Report(outcome=self._outcome, findings=findings, checks=self._checks, attempts=self._attempts)
+
+    @property
+    def ignores_cause(self) -> bool:
+        return self.cause is not None and self.cause.code in self.ignore
 
     def open(self, tidy: Callable[[], None] | None = None) -> None:
         self._disk.put(self.folder.create)
@@ -70,11 +74,20 @@ class Journal:
             earlier = self._notices.get(finding.key)
             if finding.code in self.ignore or finding == earlier:
                 continue
+            shown_early = self._notices.pop(self._early.pop(_subject(finding), None), None)
             self._notices[finding.key] = finding
             if len(self._notices) > MOST_NOTICES:
                 del self._notices[list(self._notices)[FIRST_KEPT]]
-            self._print(self._render(finding))
-            self._save(hook=not earlier and finding.severity is not Severity.NOTE)
+            if not shown_early:
+                self._print(self._render(finding))
+            self._save(hook=not (earlier or shown_early) and finding.severity is not Severity.NOTE)
+
+    def note_early(self, findings: Iterable[Finding]) -> None:
+        """For what preflight will find again. Its version, which names all hosts, then replaces ours in silence."""
+        for raw in findings:
+            self.note([raw])
+            finding = redact_all(raw, self.secrets)
+            self._early[_subject(finding)] = finding.key
 
     def tabulate(self, checks: Iterable[Check]) -> None:
         self._checks = [*self._checks, *(redact_all(check, self.secrets) for check in checks)]
@@ -147,7 +160,6 @@ class Journal:
             self._print(self._render(finding))
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    """Writes past Python's buffers, whose lock a blocked thread would hold against the interpreter's exit."""
-    while data:
-        data = data[os.write(descriptor, data) :]
+def _subject(finding: Finding) -> tuple[Code, str]:
+    """What a finding of preflight is about, whichever hosts have it: its summary ends in `on` and their names."""
+    return finding.code, finding.summary.rpartition(" on ")[0]

@@ -5,13 +5,12 @@ import contextlib
 import os
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from rankcall.agent.attempt import Site
-from rankcall.agent.cards import new_card
+from rankcall.agent.cards import new_card, without_secrets
 from rankcall.agent.desk import open_desk
 from rankcall.agent.guard import Guard, Will
 from rankcall.agent.interrupts import Interrupts
@@ -24,9 +23,9 @@ from rankcall.diagnose import launchers
 from rankcall.model import words
 from rankcall.model.finding import Finding, Refusal
 from rankcall.model.request import Options, Request
-from rankcall.model.secrets import redact_all, secret_arguments
+from rankcall.model.secrets import secret_arguments
 from rankcall.record import history
-from rankcall.record.folder import RunFolder
+from rankcall.record.folder import RunFolder, node_role
 from rankcall.wire import handshake
 
 Work = Callable[[Launcher], Awaitable[Finding | None]]
@@ -34,10 +33,10 @@ Work = Callable[[Launcher], Awaitable[Finding | None]]
 SPARE_FILES = 256
 
 
-def open_journal(options: Options, environ: Mapping[str, str], name: str, arguments: list[str]) -> Journal:
-    """`name` tells this node's subfolder from that of another agent on the same host."""
+def open_journal(options: Options, environ: Mapping[str, str], role: str, arguments: list[str]) -> Journal:
+    """`role` names this launcher's subfolder. The secrets in `environ` and `arguments` are kept out of the journal."""
     path = Path(options.run_dir).absolute() if options.run_dir else history.new_path(environ)
-    folder = RunFolder(path, f"{socket.gethostname()}-{name}")
+    folder = RunFolder.on_this_host(path, role)
     journal = Journal(folder, {**environ, **secret_arguments(arguments)}, options.on_finding)
     journal.ignore = options.policy.ignore
     journal.open(tidy=None if options.run_dir else lambda: history.prune(environ))
@@ -46,29 +45,30 @@ def open_journal(options: Options, environ: Mapping[str, str], name: str, argume
 
 def run(request: Request, environ: Mapping[str, str], work: Work) -> int:
     """Joins the job, does `work`, which returns the cause of a failure, and gives the exit status."""
-    node_rank = request.shape.node_rank.value
-    name = f"pid{os.getpid()}" if node_rank is None else f"node{node_rank}"
+    role = node_role(request.shape.node_rank.value)
     arguments = list(request.program.arguments) if request.program else []
-    journal = open_journal(request.options, {**environ, **request.exports}, name, arguments)
+    journal = open_journal(request.options, {**environ, **request.exports}, role, arguments)
     journal.note(request.warnings)
     if os.path.dirname(request.python.value) != os.path.dirname(sys.executable):
         journal.tell(f"the ranks run on {request.python}")
     status = asyncio.run(_live(request, environ, journal, work))
-    journal.close(show_cause=not (journal.cause and journal.cause.code in journal.ignore and status == 1))
+    journal.close(show_cause=status != 1 or not journal.ignores_cause)
     return status
 
 
 async def _live(request: Request, environ: Mapping[str, str], journal: Journal, work: Work) -> int:
     interrupts = Interrupts(request.signals)
-    card = new_card(request.shape, request.options.policy, request.options.job_id, request.program)
+    shape = without_secrets(request.shape, journal.secrets)
+    card = new_card(shape, request.options.policy, request.options.job_id, request.program)
     _allow_files(request.shape.nodes.value)
 
     def waiting(notices: list[Finding]) -> None:
         from rankcall.trials.preflight import before_roll_call
 
-        journal.note([*before_roll_call(request, environ, socket.gethostname()), *notices])
+        journal.note_early(before_roll_call(request, environ, card.host))
+        journal.note(notices)
 
-    joiner = Joiner(redact_all(card, journal.secrets), handshake.token_from(environ.get(handshake.TOKEN)), waiting)
+    joiner = Joiner(card, handshake.token_from(environ.get(handshake.TOKEN)), waiting)
     status = 1
     async with contextlib.AsyncExitStack() as undo:
         undo.push_async_callback(joiner.close)
@@ -134,7 +134,6 @@ def _will(request: Request, journal: Journal, joiner: Joiner, membership: Member
         run_dir=os.fspath(journal.folder.path),
         node_name=journal.folder.own.name,
         on_finding=request.options.on_finding,
-        cwd=os.getcwd(),
         node=membership.node,
         nodes=len(membership.plan.members),
         key=membership.key,
@@ -147,6 +146,6 @@ def _will(request: Request, journal: Journal, joiner: Joiner, membership: Member
 def _allow_files(nodes: int) -> None:
     """The coordinator holds a socket for each node, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 2 * nodes + SPARE_FILES and nodes > 1:
-        wanted = 2 * nodes + SPARE_FILES
+    wanted = 2 * nodes + SPARE_FILES
+    if nodes > 1 and 0 <= soft < wanted:  # RLIM_INFINITY is negative on Linux.
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

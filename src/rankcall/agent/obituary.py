@@ -62,8 +62,6 @@ async def spread(will: Will) -> None:
 
 def main() -> None:
     will = msgspec.convert(json.load(sys.stdin), Will)
-    with contextlib.suppress(OSError):
-        os.chdir(will.cwd)
     journal = Journal(RunFolder(Path(will.run_dir), will.node_name), os.environ, will.on_finding)
     with contextlib.suppress(Refusal):
         journal.adopt(load(journal.folder.own, "report.json", Report) or Report())
@@ -71,7 +69,3 @@ def main() -> None:
     if will.nodes > 1:
         asyncio.run(spread(will))
     journal.close()
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankcall.agent.journal import write_all
+from rankcall.agent.outlet import write_all
 from rankcall.model.request import Logs, Stream
 
 DESCRIPTORS: dict[Stream, int] = {"stdout": 1, "stderr": 2}

@@ -8,6 +8,7 @@ from rankcall.agent.launcher import train
 from rankcall.config.reader import peek_run_dir, read_request
 from rankcall.model.finding import Refusal
 from rankcall.model.request import Dialect, Options
+from rankcall.record.folder import REFUSED
 
 
 def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: str | None = None) -> int:
@@ -19,7 +20,7 @@ def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: s
         )
     except Refusal as refusal:
         options = Options(run_dir=peek_run_dir(argv, environ), on_finding=environ.get("RANKCALL_ON_FINDING"))
-        journal = life.open_journal(options, environ, "refused", argv)
+        journal = life.open_journal(options, environ, REFUSED, argv)
         journal.fail(refusal.finding)
         journal.close()
         return refusal.status

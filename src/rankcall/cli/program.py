@@ -9,7 +9,6 @@ import difflib
 import os
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 from rankcall.agent.journal import Journal
@@ -21,6 +20,7 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Report
 from rankcall.model.secrets import redact_arguments
 from rankcall.record.folder import load
+from rankcall.starters.command import rankcall_command
 
 LAUNCHERS = ("accelerate", "accelerate-launch", "torchrun", "deepspeed")
 TOOLS = ("axolotl", "llamafactory-cli", "lmf", "trl", "swift", "tune")
@@ -35,7 +35,7 @@ STAND_IN = """#!/bin/sh
 {condition}: > {used}
 unset RANKCALL_PROBE
 PATH=$(printf %s "$PATH" | tr : '\\n' | grep -vxF {folder} | paste -s -d : -)
-exec {python} -m rankcall {name} "$@"
+exec {command} "$@"
 """
 
 
@@ -62,11 +62,11 @@ def main(argv: list[str]) -> int:
 def _write_stand_ins(folder: Path) -> Path:
     """Returns the file that a stand-in makes when it is used to launch."""
     used = folder / "used"
-    quoted = {"used": used, "folder": folder, "python": Path(sys.executable)}
+    paths = {"used": shlex.quote(os.fspath(used)), "folder": shlex.quote(os.fspath(folder))}
     for name in LAUNCHERS:
         condition = '[ "$1" = launch ] && ' if name == "accelerate" else ""
-        values = {key: shlex.quote(os.fspath(value)) for key, value in quoted.items()}
-        (folder / name).write_bytes(os.fsencode(STAND_IN.format(name=name, condition=condition, **values)))
+        script = STAND_IN.format(condition=condition, command=shlex.join(rankcall_command([name])), **paths)
+        (folder / name).write_bytes(os.fsencode(script))
         (folder / name).chmod(0o700)
     return used
 

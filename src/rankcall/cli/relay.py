@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import rankcall
-from rankcall.agent.journal import write_all
+from rankcall.agent.outlet import write_all
 from rankcall.model.finding import Refusal, Report
 from rankcall.record import folder, history
 from rankcall.starters import protocol
@@ -39,10 +38,8 @@ def _run(orders: Orders) -> Ended:
     except OSError:  # The starting host's state folder may belong to another user.
         run_dir = history.new_path(environ)
     environ["RANKCALL_RUN_DIR"] = os.fspath(run_dir)
-    reports = [
-        folder.RunFolder(run_dir, f"{socket.gethostname()}-{name}").own
-        for name in ("refused", f"node{orders.node_rank}")
-    ]
+    roles = folder.REFUSED, folder.node_role(orders.node_rank)
+    reports = [folder.RunFolder.on_this_host(run_dir, role).own for role in roles]
     for stale in reports:
         with contextlib.suppress(OSError):
             (stale / "report.json").unlink()

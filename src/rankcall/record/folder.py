@@ -6,6 +6,7 @@ nodes/NAME/                           the same files as one node wrote them, and
 
 import os
 import re
+import socket
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,10 +14,17 @@ import msgspec
 
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
+from rankcall.model.plan import Plan
 
 T = TypeVar("T")
 
 AGENT = "agent.json"
+REFUSED = "refused"  # The role of a launch whose settings could not be read, and which so has no node rank.
+
+
+def node_role(node_rank: int | None) -> str:
+    """The role of an agent. Under c10d its node rank is not known until the roll call is over."""
+    return f"pid{os.getpid()}" if node_rank is None else f"node{node_rank}"
 
 
 class Presence(msgspec.Struct, frozen=True):
@@ -33,6 +41,11 @@ class RunFolder:
     def __init__(self, path: Path, node: str) -> None:
         self.path = path
         self.own = path / "nodes" / re.sub(r"[^\w.-]", "_", node)
+
+    @classmethod
+    def on_this_host(cls, path: Path, role: str) -> "RunFolder":
+        """`role` tells the subfolder from that of another launcher on the same host."""
+        return cls(path, f"{socket.gethostname()}-{role}")
 
     def create(self) -> None:
         """Makes the folders, private to this user, and drops what an earlier run left under our names."""
@@ -76,6 +89,13 @@ def load(path: Path, name: str, kind: type[T]) -> T | None:
         summary = f"{path / name} cannot be read: {error}"
         fix = "Name a run folder that rankcall wrote. If a newer rankcall wrote it, upgrade."
         raise Refusal(Finding(code=Code.CONFIG_INVALID, summary=summary, fix=fix)) from None
+
+
+def node_folders(path: Path) -> list[Path]:
+    """The subfolders of the latest run. A folder that was used before still has those of earlier runs."""
+    plan = load(path, "plan.json", Plan)
+    written = [report.parent for report in sorted(path.glob("nodes/*/report.json"))]
+    return [own for own in written if load(own, "plan.json", Plan) == plan]
 
 
 def presences(path: Path) -> list[Presence]:
