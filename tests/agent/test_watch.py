@@ -82,3 +82,30 @@ def test_signal_is_passed_on_to_the_command(bench):
     until(lambda: run.report["outcome"])
     run.process.send_signal(signal.SIGTERM)
     run.fails("interrupted", 9)
+
+
+def test_launcher_that_tolerates_a_rank_out_of_memory_keeps_its_other_ranks(bench):
+    bench.script("""
+        if RANK == 0:
+            import torch  # Only then does its probe speak.
+        up()
+        if RANK == 1:
+            while not os.path.exists("up-0"):
+                time.sleep(0.02)
+            raise MemoryError
+        hold()
+    """)
+    ranks = "export WORLD_SIZE=2; RANK=1 LOCAL_RANK=1 python job.py & RANK=0 LOCAL_RANK=0 python job.py"
+    run = bench.start(f"watch -- sh -c '{ranks}'")
+    run.finding("host-out-of-memory")
+    bench.go()
+    assert "ending rank" not in run.succeeds().stderr
+
+
+def test_command_that_dies_of_a_signal_is_not_said_to_have_exited(bench):
+    assert "died of signal 9" in bench.start("watch -- sh -c 'kill -9 $$'").fails("cause-unknown", 137)["summary"]
+
+
+def test_ignored_cause_is_not_printed(bench):
+    run = bench.start("watch --ignore cause-unknown -- false")
+    assert (run.wait(), run.codes[0], "cause-unknown" in run.stderr) == (1, "cause-unknown", False)

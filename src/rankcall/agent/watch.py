@@ -38,7 +38,7 @@ class Watcher:
         self.attempts = 0
 
     async def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
-        """Returns the command's exit status, and leaves the cause, if any, in the journal."""
+        """Returns the command's exit status, or -N after signal N, and leaves the cause, if any, in the journal."""
         async with contextlib.AsyncExitStack() as undo:
             await self._hub.open()
             undo.push_async_callback(self._hub.close)
@@ -54,7 +54,7 @@ class Watcher:
                     asyncio.get_running_loop().add_signal_handler(number, self._pass_on, process, number)
             if code := await in_thread(process.wait):
                 await self._conclude(command[0], code)
-        return code if code >= 0 else 128 - code
+        return code
 
     def torch_imported(self) -> None:
         """The other launcher hosts the store."""

@@ -18,7 +18,7 @@ from rankcall.agent.join import Joiner
 from rankcall.agent.journal import Journal
 from rankcall.agent.probes import ProbeHub
 from rankcall.agent.session import Session
-from rankcall.diagnose import launchers
+from rankcall.diagnose import deaths, launchers
 from rankcall.diagnose.bystanders import has_failed
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -34,7 +34,7 @@ UNMET_AFTER = 10.0
 GRACE = 10.0
 VERDICT_PATIENCE = 5.0
 # The other launcher sees these for itself, and ends or restarts the ranks in its own way.
-ITS_OWN_BUSINESS = {Code.RANK_CRASHED, Code.RANK_KILLED, Code.INTERRUPTED, Code.CAUSE_UNKNOWN}
+ITS_OWN_BUSINESS = {Code.RANK_CRASHED, Code.RANK_KILLED, Code.INTERRUPTED, Code.CAUSE_UNKNOWN, *deaths.CODES}
 
 
 def shape_of(environ: Mapping[str, str]) -> Shape | None:

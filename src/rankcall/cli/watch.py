@@ -32,15 +32,16 @@ def watch(
     journal = open_journal(options, environ, "watch", list(command))
     watcher = Watcher(options, journal)
     try:
-        status = asyncio.run(watcher.run(command, {**environ, "RANKCALL_RUN_DIR": os.fspath(journal.folder.path)}))
+        code = asyncio.run(watcher.run(command, {**environ, "RANKCALL_RUN_DIR": os.fspath(journal.folder.path)}))
         if not took_over(journal) and not watcher.attempts:
             journal.note([launchers.nothing_watched(command[0])])
-        if status:
-            journal.fail(launchers.failed_unexplained(watcher.host, command[0], status))
+        if code:
+            journal.fail(launchers.failed_unexplained(watcher.host, command[0], code))
         else:
             journal.retry(max(0, watcher.attempts - 1))  # Whatever went wrong, the command got over it.
+        status = code if code >= 0 else 128 - code
     except Refusal as refusal:
         status = refusal.status
         journal.fail(refusal.finding)
-    journal.close()
+    journal.close(show_cause=not journal.ignores_cause)
     return status
