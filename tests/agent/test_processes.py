@@ -118,6 +118,7 @@ def test_nothing_outlives_a_killed_launcher_even_behind_a_shell(bench):
     # `timeout` moves its command to another process group.
     run = bench.start(f"{TWO} --no_python sh -c 'timeout 900 python job.py; true'", {"TMPDIR": str(bench.folder)})
     pids = [*bench.pids(2), *bench.pids(2, "worker")]
+    (bench.folder / "msgspec.py").write_text("raise SystemExit")  # The user's files must not shadow ours.
     run.process.kill()
     until(lambda: not any(map(is_alive, pids)))
     until(lambda: "more: rankcall explain node-lost" in run.stderr)
@@ -193,3 +194,20 @@ def test_agent_never_imports_torch(bench):
     code = "import sys; from rankcall.cli.main import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, "torchrun", "job.py"], cwd=bench.folder, capture_output=True)
     assert done.stdout == b"0 False\n", done.stderr
+
+
+def test_status_of_a_rank_that_is_slow_to_exit_is_named(bench):
+    bench.script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        class Heavy:
+            def __del__(self, sleep=time.sleep, leave=os._exit):
+                sleep(4.5)
+                leave(3)  # On a busy machine, the rest of torch's teardown could outlast the verdict's patience.
+        if RANK == 1:
+            sys.modules["heavy"] = Heavy()
+            raise SystemExit(3)
+        dist.barrier()
+    """)
+    cause = bench.start(f"{TWO} job.py").fails("rank-crashed")
+    assert (cause["ranks"], "status 3" in cause["summary"]) == ([1], True)

@@ -131,3 +131,16 @@ def test_bug_in_a_rule_costs_one_warning_and_a_failed_job_is_still_stopped(monke
     job.fail(1, Raised("ValueError", ""))
     job.run(5)
     assert "rankcall itself" in job.told(messages.Stop)[0].cause.summary
+
+
+@pytest.mark.parametrize(("status", "code"), [(3, Code.RANK_CRASHED), (None, Code.RANK_LEFT_EARLY)])
+def test_verdict_waits_for_the_status_of_a_leaving_rank_but_not_for_ever(status, code):
+    job = Job()
+    job.views[2] = RankView(rank=2, host="n2", leaving=True)
+    job.fail(0, RESET)
+    job.run(5)
+    assert not job.told(messages.Stop)
+    if status:
+        job.views[2] = RankView(rank=2, host="n2", leaving=True, ending=Ending(status))
+    job.run(3)
+    assert [(stop.cause.code, stop.cause.ranks) for stop in job.told(messages.Stop)] == [(code, [2])]

@@ -8,7 +8,7 @@ from rankcall.coordinator.actions import EVERYONE, Send
 from rankcall.coordinator.contact import Contact
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose import launchers
-from rankcall.diagnose.verdict import weigh
+from rankcall.diagnose.verdict import awaits_status, weigh
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Severity
 from rankcall.model.plan import Plan
@@ -23,6 +23,7 @@ LOOK_PATIENCE = 2.5
 LOOK_AGAIN = 0.25
 # While only bystanders have failed, the cause may still show: a core dump in progress, a dead launcher's guardian.
 PATIENCE = {Code.CAUSE_UNKNOWN: 3.5, Code.NODE_LOST: 1.5}
+STATUS_PATIENCE = 7.0  # For a rank whose script has ended to exit. It may hang as it does, so this has a limit.
 RESTART_PATIENCE = 15.0
 MOST_SUSPECTS = 200
 MOST_RANKS_SHARED = 64  # Beyond this the evidence stays with the judge: sending it to all would grow quadratically.
@@ -48,6 +49,7 @@ class _Attempt:
     failed: list[int] = field(default_factory=list)  # Ranks, in the order that we heard of them.
     failed_at: float = 0
     weigh_at: float = 0
+    status_due: float | None = None  # When we stop waiting for a leaving rank's exit status.
     finished: dict[int, Sequence[RankView]] = field(default_factory=dict)
     ready: set[int] = field(default_factory=set)  # For the next attempt.
     stop: Stop | None = None
@@ -155,18 +157,27 @@ class Referee:
         if attempt.stop or attempt.over:
             return sends
         if not attempt.failed:
-            return sends + self._announce(self._contained(lambda: attempt.watchdog.judge(scene, now), []), scene)
+            findings: list[Finding] = self._contained(lambda: attempt.watchdog.judge(scene, now), [])
+            return sends + self._announce([each for each in findings if not self._is_early(each, scene, now)], scene)
         try:
             cause = weigh(scene, attempt.failed)
         except Exception as error:  # The job has failed, and must be stopped even if we cannot say why.
             cause = launchers.own_failure(self._plan.members[self._judge].host, error)
-        if now - attempt.failed_at < PATIENCE.get(cause.code, 0):
+        if now - attempt.failed_at < PATIENCE.get(cause.code, 0) or self._is_early(cause, scene, now):
             attempt.weigh_at = now + LOOK_AGAIN
             return sends
         if cause.code in self._plan.policy.ignore:  # The run has failed, but the other ranks may go on.
             attempt.stop = Stop(cause, attempt.number, final=False, signal="")
             return [*sends, Send(EVERYONE, attempt.stop)]
         return sends + self._announce([cause], scene)
+
+    def _is_early(self, finding: Finding, scene: Scene, now: float) -> bool:
+        """Whether an error should wait for an exit status that may overturn it. A later look then finds it again."""
+        if not (finding.is_error and awaits_status(finding, scene)):
+            return False
+        if self._attempt.status_due is None:
+            self._attempt.status_due = now + STATUS_PATIENCE
+        return now < self._attempt.status_due
 
     def _announce(self, findings: Sequence[Finding], scene: Scene) -> list[Send]:
         findings = [finding for finding in findings if finding.code not in self._plan.policy.ignore]

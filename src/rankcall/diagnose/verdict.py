@@ -32,6 +32,14 @@ def weigh(scene: Scene, order: Sequence[int] = ()) -> Finding:
     return cause.at(Severity.ERROR)
 
 
+def awaits_status(cause: Finding, scene: Scene) -> bool:
+    """Whether a rank that seems to have left early may yet exit with an error, as after `raise SystemExit(3)`."""
+    if cause.code is not Code.RANK_LEFT_EARLY:
+        return False
+    accused = set(cause.ranks)
+    return any(view.rank in accused and view.leaving and not view.ending for view in scene.ranks)
+
+
 def _own_fault(culprits: Sequence[RankView], scene: Scene) -> Finding | None:
     if not culprits:
         return None
