@@ -30,5 +30,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # This folder's files must not stand in for modules of the same name.
+    # This folder's files must not stand in for modules of the same name. Under PYTHONSAFEPATH it is not on the path.
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
     main()

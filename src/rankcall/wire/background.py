@@ -1,7 +1,6 @@
 """Work beside the event loop's main line."""
 
 import asyncio
-import contextlib
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -53,5 +52,4 @@ class Tasks:
         while self._running:
             for task in self._running:
                 task.cancel()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait(self._running, timeout=0.1)
+            await asyncio.wait(self._running, timeout=0.1)
