@@ -25,6 +25,7 @@ TRAININGS = {
     "one cycle": {"scheduler": "cycle"},
     "split": {"loader": {"split_batches": True}, "steps": 2},
     "dispatched": {"loader": {"dispatch_batches": True}, "steps": 2},
+    "persistent workers": {"loader": {"dispatch_batches": True}, "workers": 1},
     "seedable": {"loader": {"use_seedable_sampler": True, "data_seed": 5}},
     "bf16": {"mixed_precision": "bf16", "steps": 2},
     "own scheduler steps": {"step_scheduler_with_optimizer": False, "steps": 2},
@@ -45,7 +46,7 @@ def fresh(**options):
     return Accelerator(**options)
 
 
-def train(steps=1, plugin=None, loader=None, scheduler="linear", **options):
+def train(steps=1, plugin=None, loader=None, scheduler="linear", workers=0, **options):
     accelerator = fresh(
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=steps, **(plugin or {})),
         dataloader_config=DataLoaderConfiguration(**(loader or {})),
@@ -55,8 +56,9 @@ def train(steps=1, plugin=None, loader=None, scheduler="linear", **options):
     data = TensorDataset(torch.arange(41), torch.randn(41, 4), torch.randn(41, 1))
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    shuffled = DataLoader(data, 6, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
     model, optimizer, batches, held_out, schedule = accelerator.prepare(
-        model, optimizer, DataLoader(data, 6, shuffle=True), DataLoader(data, 6), SCHEDULERS[scheduler](optimizer)
+        model, optimizer, shuffled, DataLoader(data, 6), SCHEDULERS[scheduler](optimizer)
     )
     seen = {key: [] for key in ("batches", "syncs", "rates", "losses", "norms", "metrics", "names", "repeated")}
     for _ in range(2):

@@ -1,7 +1,7 @@
 """Where a loader is in its data: enough to deal the rest of the epoch again in a new process."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -28,12 +28,15 @@ class Bookmark:
     """torchdata's state of an iterable data set, at the same moment."""
     spare_rows: list[Any] | None = None
     """The epoch's first rows, with which a dispatched loader fills up its last batch."""
+    workers_seeded: bool = False
+    """Persistent workers had their seed before this epoch began."""
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Bookmark":
         """Read our state, or the torchdata state that Accelerate saves for a stateful loader."""
         if "position" in state:
-            return cls(**state)
+            # A later version may add a field within one format, if resuming can do without it.
+            return cls(**{spec.name: state[spec.name] for spec in fields(cls) if spec.name in state})
         if state.get("_iterator_finished"):
             return cls()
         # With workers, torchdata counts from its last snapshot.
@@ -49,3 +52,5 @@ class Progress:
     at_last_batch: bool = False
     restored: bool = False
     """`now` came from a checkpoint, and no loop has begun since."""
+    workers_seeded: bool = False
+    """Persistent workers have had their seed, in this run or in the one that it resumes."""

@@ -49,11 +49,18 @@ class DataLoaderDispatcher(DataLoaderShard):
         else:
             rounds = iter(())
             if saved is None:
-                seeds.draw_seed()  # Opening a DataLoader draws one, and under Accelerate every rank opens it.
+                self._draw_as_if_opened(mark)
         while (step := self._hand_out(rounds)) is not None:
             yield step
             if step[1]:
                 return
+
+    def _draw_as_if_opened(self, mark: Bookmark) -> None:
+        """Under Accelerate every rank opens the loader, which moves the random state that its dropout then uses."""
+        if not mark.workers_seeded:
+            seeds.draw_seed()
+        if self.num_workers:  # They are given work at once, so the sampler shuffles.
+            next(iter(self._index_sampler), None)
 
     def _hand_out(self, rounds: Iterator[list[Step]]) -> Step | None:
         try:

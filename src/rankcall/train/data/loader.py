@@ -134,12 +134,15 @@ class DataLoaderShard(DataLoader[Any]):
         now = self.progress.now
         if self.progress.at_last_batch:
             now = Bookmark(now.epoch + 1, previous_length=now.position)
+        if not now.position:
+            now = replace(now, workers_seeded=self.progress.workers_seeded)
         return vars(replace(now, generators=self._generator_states()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next loop deals the saved epoch again. A stateful loader also skips what was handed out."""
         saved = Bookmark.from_state(state_dict)
         self.progress.now, self.progress.at_last_batch, self.progress.restored = saved, False, True
+        self.progress.workers_seeded = self.persistent_workers and (saved.workers_seeded or saved.position > 0)
         self._restore_generators(saved.generators)
 
     def _restore_generators(self, states: Mapping[str, Any]) -> None:
@@ -167,9 +170,9 @@ class DataLoaderShard(DataLoader[Any]):
             for batch, last, remainder in self._steps(mark, saved):
                 mark.position += 1
                 self.end_of_dataloader, self.remainder, progress.at_last_batch = last, remainder, last
-                yield (
-                    batch if delivery.device is None else send_to_device(batch, delivery.device, delivery.non_blocking)
-                )
+                if delivery.device is not None:
+                    batch = send_to_device(batch, delivery.device, delivery.non_blocking)
+                yield batch
         finally:
             mark.in_loop = False
             running.remove(self)
@@ -188,7 +191,9 @@ class DataLoaderShard(DataLoader[Any]):
             in_loop=True,
             generators_at_start=self._generator_states(),
             host_at_start=saved.host_at_start if saved else seeds.host_states(),
+            workers_seeded=saved.workers_seeded if saved else self.progress.workers_seeded,
         )
+        self.progress.workers_seeded = self.persistent_workers
         return self.progress.now
 
     def _steps(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[Step]:
@@ -235,8 +240,21 @@ class DataLoaderShard(DataLoader[Any]):
     def _open(self, skip: int, then: Callable[[], None] | None = None) -> Iterator[Any]:
         count = skip * self.reads_per_step
         if not isinstance(self.dataset, IterableDataset):
-            return iter(without_first(self, count, then)) if count else super().__iter__()
-        return iter(Skipping(super().__iter__() if self._stream is None else iter(self._stream), count, then))
+            return self._start(without_first(self, count, then) if count else self)
+        return iter(Skipping(self._start(self) if self._stream is None else iter(self._stream), count, then))
+
+    def _start(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """torch's own iterator. Making one draws a seed for the workers, which for persistent ones is once a run.
+
+        A resumed run starts them again. They then draw from a copy, or the shuffle and all after it would shift.
+        """
+        own = loader.generator
+        if self.progress.now.workers_seeded and loader._iterator is None:
+            loader.generator = (own or torch.default_generator).clone_state()
+        try:
+            return DataLoader.__iter__(loader)
+        finally:
+            loader.generator = own
 
     def _group(self, batches: Iterator[Any]) -> Iterator[Any]:
         """What is read for each step."""
