@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, IterableDataset
+from train.jobs import stored_checkpoints
 from train.jobs.common import Net, Run, bare_torch, data, fresh
 from train.ranks import JOBS, run
 
+from rankcall.train import seeds
 from rankcall.utils import CheckpointError, DataLoaderConfiguration, ProjectConfiguration, RankcallWarning, set_seed
 
 
@@ -59,8 +62,8 @@ def history(folder, loader, save_at, resume=False, skip_by_hand=False, stop_at_s
         accelerator.load_state(folder)
     first, done = resume or (0, 0)
     for epoch in range(first, 3):
-        skip = done if epoch == first else 0
-        for index, batch in enumerate(loader if skip_by_hand else accelerator.skip_first_batches(loader, skip)):
+        skip, skipping = done if epoch == first else 0, epoch == first and not skip_by_hand
+        for index, batch in enumerate(accelerator.skip_first_batches(loader, skip) if skipping else loader):
             if skip_by_hand and index < skip:
                 continue
             seen.append((batch + torch.rand(1)).tolist())
@@ -79,6 +82,10 @@ LOADERS = {
     "own generator": lambda: DataLoader(range(10), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
     "random augmentation": lambda: DataLoader(range(10), 2, shuffle=True, collate_fn=augment),
     "workers": lambda: DataLoader(range(10), 2, shuffle=True, num_workers=1),
+    "persistent workers": lambda: DataLoader(range(10), 2, shuffle=True, num_workers=1, persistent_workers=True),
+    "persistent workers and own generator": lambda: DataLoader(
+        range(10), 2, shuffle=True, num_workers=1, persistent_workers=True, generator=torch.Generator().manual_seed(1)
+    ),
 }
 
 
@@ -170,6 +177,62 @@ def test_accelerates_checkpoint_loads_and_accelerate_loads_ours(tmp_path, safe):
     torch.testing.assert_close(theirs[1].state_dict(), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("name", stored_checkpoints.PRECISIONS)
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path, name):
+    shutil.unpack_archive(Path(__file__).with_name("checkpoints-format-1.tar.xz"), tmp_path)
+    precision = stored_checkpoints.PRECISIONS[name]
+    unbroken = stored_checkpoints.train(fresh(mixed_precision=precision))
+    resumed = stored_checkpoints.train(fresh(mixed_precision=precision), resume_from=tmp_path / name)
+    torch.testing.assert_close(resumed, unbroken[stored_checkpoints.SAVED_AT :])
+
+
+def test_a_loader_resumes_from_a_state_with_more_or_fewer_fields():
+    loader = fresh(dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)).prepare(
+        DataLoader(range(3))
+    )
+    loader.load_state_dict({"position": 2, "added_later": True})
+    assert [batch.item() for batch in loader] == [2]
+
+
+def test_a_learning_rate_worked_out_with_numpy_resumes(tmp_path):
+    def prepared():
+        accelerator, optimizer = fresh(), torch.optim.SGD(Net().parameters(), 0.5)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step))
+        return accelerator, *accelerator.prepare(optimizer, schedule)
+
+    accelerator, optimizer, schedule = prepared()
+    optimizer.step()
+    schedule.step()
+    accelerator.save_state(tmp_path)
+    accelerator, optimizer, schedule = prepared()
+    accelerator.load_state(tmp_path)
+    assert schedule.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [0.5 * np.cos(1)]
+
+
+def test_weights_that_share_only_their_memory_resume(tmp_path):
+    def prepared(seed):
+        accelerator, model = fresh(), Net(seed)
+        model.head.weight = torch.nn.Parameter(model.embed.weight)
+        return accelerator, accelerator.prepare(model)
+
+    accelerator, saved = prepared(0)
+    accelerator.save_state(tmp_path)
+    accelerator, loaded = prepared(5)
+    accelerator.load_state(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), atol=0, rtol=0)
+
+
+def test_a_lone_process_keeps_the_random_state_of_every_gpu(monkeypatch):
+    states = {0: "first", 1: "second"}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: states[device.index or 0])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: states.update({device.index or 0: state}))
+    saved = seeds.all_states(torch.device("cuda"))
+    states.update({0: "moved", 1: "moved"})
+    seeds.restore_all_states(saved, torch.device("cuda"))
+    assert states == {0: "first", 1: "second"}
+
+
 def test_hooks_take_over_the_weights(tmp_path):
     def save(models, weights, folder):
         Path(folder, "custom").mkdir()
@@ -224,6 +287,7 @@ def change_manifest(folder, **changes):
         ),
         (lambda folder: (folder / "model.safetensors").unlink(), "now is missing"),
         (lambda folder: change_manifest(folder, format=2), "has format 2, and this rankcall reads up to 1"),
+        (lambda folder: (folder / "rankcall.json").write_text('{"format": 7}'), "has format 7.*Upgrade rankcall"),
         (lambda folder: (folder / "rankcall.json").write_text("{"), "rankcall.json is damaged"),
         (lambda folder: folder.rename(folder.with_name("other")), "no such folder"),
     ],

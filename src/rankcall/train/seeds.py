@@ -54,20 +54,30 @@ def used_since(states: Mapping[str, Any]) -> list[str]:
 
 
 def all_states(device: torch.device) -> dict[str, Any]:
-    """The states of the host's generators and of this rank's device."""
+    """The states of the host's generators and of this process's devices."""
     states = host_states()
     if device.type != "cpu":
-        states[f"torch_{device.type}_manual_seed"] = torch.get_device_module(device).get_rng_state(device)
+        kept = [torch.get_device_module(device).get_rng_state(each) for each in _devices_in_use(device)]
+        states[f"torch_{device.type}_manual_seed"] = kept
     return states
 
 
 def restore_all_states(states: Mapping[str, Any], device: torch.device) -> None:
     restore_host_states(states)
     saved = states.get(f"torch_{device.type}_manual_seed")
-    if isinstance(saved, list):  # Accelerate keeps the state of every visible device.
-        saved = saved[(device.index or 0) % len(saved)]
-    if saved is not None:
-        torch.get_device_module(device).set_rng_state(saved, device)
+    if saved is None:
+        return
+    # Accelerate lists every visible device. Our ranks keep only their own, which fits whichever device they get now.
+    by_number = saved if isinstance(saved, list) else [saved]
+    for each in _devices_in_use(device):
+        torch.get_device_module(device).set_rng_state(by_number[each.index % len(by_number)], each)
+
+
+def _devices_in_use(device: torch.device) -> list[torch.device]:
+    """A rank has one. A lone process, whose device has no number, may have spread its model over all."""
+    if device.index is not None:
+        return [device]
+    return [torch.device(device.type, index) for index in range(torch.get_device_module(device).device_count())]
 
 
 def synchronize_rng_state(rng_type: str, generator: torch.Generator | None = None) -> None:

@@ -3,7 +3,7 @@
 import secrets
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -92,11 +92,7 @@ def _save_id(target: Path) -> str | None:
 def recover(target: Path) -> None:
     """Finish a save that was killed while being published, and check that all ranks see the same one."""
     headline = f"Loading {target} failed."
-    for rank, needed in enumerate(from_all_ranks(_leads() and folder.is_half_published(target))):
-        if needed:
-            with together(headline):  # In turn, since the nodes may share the folder.
-                if rank == PartialState().process_index:
-                    folder.finish_publishing(target)
+    _node_by_node(headline, folder.is_half_published(target), lambda: folder.finish_publishing(target))
     with together(headline):
         own = _save_id(target)
     published = set(from_all_ranks(own))
@@ -104,11 +100,12 @@ def recover(target: Path) -> None:
         return
     # No node publishes before all have sealed their drafts, so a draft that another node has published is whole.
     drafts = [draft for token in published - {None} for draft in folder.drafts_of(target, token)]
-    for rank, needed in enumerate(from_all_ranks(_leads() and bool(drafts))):
-        if needed:
-            with together(headline):
-                if rank == PartialState().process_index and drafts[0].exists():
-                    folder.publish(drafts[0], target)
+
+    def catch_up() -> None:
+        if drafts[0].exists():  # Another node with this folder may have had its turn.
+            folder.publish(drafts[0], target)
+
+    _node_by_node(headline, bool(drafts), catch_up)
     found = from_all_ranks(_save_id(target))
     if len(set(found)) > 1:
         raise CheckpointError(
@@ -118,5 +115,11 @@ def recover(target: Path) -> None:
         )
 
 
-def _leads() -> bool:
-    return PartialState().is_local_main_process
+def _node_by_node(headline: str, needed: bool, action: Callable[[], None]) -> None:
+    """The first rank of each node where it is `needed` acts. They take turns, since nodes may share a folder."""
+    state = PartialState()
+    for rank, acts in enumerate(from_all_ranks(needed and state.is_local_main_process)):
+        if acts:
+            with together(headline):
+                if rank == state.process_index:
+                    action()

@@ -117,13 +117,14 @@ class Checkpointer:
         if limit is None or not self.project.automatic_checkpoint_naming:
             return
         with together(f"{draft.target} is saved, but an older checkpoint could not be removed."):
+            if not draft.is_mine:
+                return
+            series = self._series()
             others = [number for number in self._numbers() if number != self.project.iteration - 1]
-            for number in others[: max(0, len(others) + 1 - limit)] if draft.is_mine else ():
+            for number in others[: max(0, len(others) + 1 - limit)]:
                 # Renamed first, so that a kill leaves no half of it under a name that load_state would pick.
-                (self._series() / f"checkpoint_{number}").rename(
-                    self._series() / f".removed-{number}-{draft.path.name}"
-                )
-            for removed in self._series().glob(".removed-*") if draft.is_mine else ():
+                (series / f"checkpoint_{number}").rename(series / f".removed-{number}-{draft.path.name}")
+            for removed in series.glob(".removed-*"):
                 shutil.rmtree(removed)
 
     @announce("load_state")
@@ -168,16 +169,13 @@ class Checkpointer:
             )
 
     def _read_common_states(self, saved: Saved) -> None:
+        by_accelerate_under_deepspeed = not saved.manifest and saved.has("pytorch_model")
         for name, each in self._common_states().items():
-            if (
-                name.startswith("scheduler")
-                and not saved.manifest
-                and not saved.has(name)
-                and saved.has("pytorch_model")
-            ):
+            is_scheduler = name.startswith("scheduler")
+            if is_scheduler and by_accelerate_under_deepspeed and not saved.has(name):
                 continue  # Accelerate leaves a scheduler of the DeepSpeed config to the engine's files.
             # A registered object's state may be any object, as under Accelerate.
-            each.load_state_dict(saved.read(name, weights_only=name.startswith("scheduler")))
+            each.load_state_dict(saved.read(name, weights_only=is_scheduler))
         if scaler := self.strategy.precision.scaler:
             if saved.has("scaler.pt"):
                 scaler.load_state_dict(saved.read("scaler.pt"))

@@ -29,16 +29,21 @@ def together(headline: str, disk: Path | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failure, report = (
-            error,
-            str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}",
-        )
+        failure = error
+        report = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
         with suppress(OSError):  # torch.save reports a full disk as "unexpected pos".
             if disk and shutil.disk_usage(disk).free < _NEARLY_FULL:
                 report = f"the disk is full ({report})"
     reports = from_all_ranks(report)
     if any(reports):
         raise CheckpointError(f"{headline}\n{by_rank(reports)}") from failure
+
+
+def _numpy_globals() -> list[Any]:
+    """What unpickling needs for NumPy's random state, and for a learning rate that was worked out with NumPy."""
+    array: Any = np.zeros(1)
+    builders = [array.__reduce__()[0], array[0].__reduce__()[0], np.ndarray, np.dtype]
+    return builders + [type(np.dtype(kind)) for kind in ("uint32", "int64", "float32", "float64")]
 
 
 @dataclass
@@ -97,11 +102,9 @@ class Saved:
         return self.path / name
 
     def read(self, name: str, **options: Any) -> Any:
-        """Load a torch file onto the CPU. It may hold NumPy's random state, but no code."""
-        state: Any = np.empty(0, np.uint32)
-        allowed = [state.__reduce__()[0], np.ndarray, np.dtype, type(state.dtype)]
+        """Load a torch file onto the CPU. It may hold NumPy's numbers, but no code."""
         # safe_globals removes its entries at the end, even those that the script had added before.
-        ours = [entry for entry in allowed if entry not in torch.serialization.get_safe_globals()]
+        ours = [entry for entry in _numpy_globals() if entry not in torch.serialization.get_safe_globals()]
         options = {"map_location": "cpu", "weights_only": True, **options, **self.load_options}
         with torch.serialization.safe_globals(ours):
             return torch.load(self.file(name), **options)

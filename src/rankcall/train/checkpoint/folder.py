@@ -63,11 +63,15 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
-        version, _ = int(manifest["format"]), dict(manifest["files"])
+        version = int(manifest["format"])
+        if version <= FORMAT:  # A later format may hold anything.
+            manifest["files"] = dict(manifest["files"])
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is damaged ({error}). Remove it to load the files without checks.") from None
     if version > FORMAT:
-        raise CheckpointError(f"{folder} has format {version}, and this rankcall reads up to {FORMAT}. Upgrade it.")
+        raise CheckpointError(
+            f"{folder} has format {version}, and this rankcall reads up to {FORMAT}. Upgrade rankcall."
+        )
     return manifest
 
 

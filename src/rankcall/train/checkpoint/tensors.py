@@ -85,9 +85,17 @@ def load_weights(saved: Saved, index: int, model: nn.Module, **options: Any) -> 
             + (hint or "Name a folder that save_state has completed; if a hook saved them, register its load hook.")
         )
     weights = {names.get(plain_name(name), name): value for name, value in weights.items()}
-    of_tensor = {id(live[name]): value for name, value in weights.items() if name in live}
-    tied = {name: of_tensor[id(tensor)] for name, tensor in live.items() if id(tensor) in of_tensor}
-    model.load_state_dict({name: fit(value, live.get(name)) for name, value in (tied | weights).items()}, **options)
+    present = [name for name in weights if name in live]
+    for missing in live.keys() - weights.keys():  # A tied weight is saved under one of its names.
+        if twin := next((name for name in present if _are_tied(live[name], live[missing])), None):
+            weights[missing] = weights[twin]
+    model.load_state_dict({name: fit(value, live.get(name)) for name, value in weights.items()}, **options)
+
+
+def _are_tied(first: Any, second: Any) -> bool:
+    """They are one object or, as after `head.weight.data = embedding.weight.data`, two on the same memory."""
+    plain = {type(first), type(second)} <= {torch.Tensor, nn.Parameter}
+    return first is second or (plain and first.device == second.device and first.is_set_to(second))
 
 
 def load_optimizer(saved: Saved, index: int, optimizer: Any) -> None:
