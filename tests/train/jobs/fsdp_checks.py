@@ -176,6 +176,8 @@ def check_what_fsdp_cannot_do_is_said():
     run = sharded()
     with raises(utils.UnsupportedError, "every step"), run.accelerator.join_uneven_inputs([run.model], False):
         pass
+    with raises(ValueError, "mixed_precision_policy is 'bfloat16'", "bf16"):
+        sharded(mixed_precision_policy="bfloat16")
     with warns("backward_prefetch has no effect"):
         Plugin(backward_prefetch="BACKWARD_POST")
 

@@ -101,6 +101,12 @@ def check_a_reference_model_runs_beside_the_trained_one():
         torch.testing.assert_close(reference(tokens.to(run.accelerator.device)).cpu(), Net()(tokens))
 
 
+def check_evaluation_mode_leaves_a_model_whole_and_in_its_own_type():
+    accelerator, model = fresh(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3), mixed_precision="bf16"), Net(seed=RANK)
+    assert accelerator.prepare_model(model, evaluation_mode=True) is model
+    torch.testing.assert_close(model.state_dict(), Net(seed=RANK).state_dict(), atol=0, rtol=0)
+
+
 def check_zero3_weights_are_merged_and_saved_as_safetensors():
     zero(3).assert_exports(WEIGHTS)
 

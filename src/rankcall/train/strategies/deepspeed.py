@@ -169,6 +169,9 @@ class DeepSpeedStrategy(Strategy):
         """A model without an optimizer only runs forward: partitioned under ZeRO-3, whole otherwise."""
         if models.is_instance(model, "deepspeed", "DeepSpeedEngine"):
             return model
+        # `evaluation_mode` leaves a model as it is, but weights that zero.Init has partitioned need an engine.
+        if not train and not any(map(_is_partitioned, model.parameters())):
+            return super().prepare_model(model, place, train)
         config = HfDeepSpeedConfig(self.plugin.hf_ds_config)
         for key in ("optimizer", "scheduler", "train_batch_size", "gradient_clipping"):
             config.config.pop(key, None)
@@ -211,18 +214,15 @@ class DeepSpeedStrategy(Strategy):
         raise UnsupportedError("DeepSpeed clips by norm only. Set gradient_clipping in the DeepSpeed settings.")
 
     def whole_weights(self, model: nn.Module, wanted: bool) -> dict[str, Any]:
+        keep = wanted or not self.plugin.hf_ds_config.is_zero3()
         copies: dict[int, torch.Tensor] = {}
         live = model.state_dict(keep_vars=True)
         for tensor in live.values():
             if isinstance(tensor, torch.Tensor) and id(tensor) not in copies:
-                partitioned = hasattr(tensor, "ds_id")
-                with deepspeed.zero.GatheredParameters([tensor], enabled=partitioned):
+                with deepspeed.zero.GatheredParameters([tensor], enabled=_is_partitioned(tensor)):
                     # A copy, because below stage 3 every weight is a view of one flat buffer.
-                    keep = wanted or not self.plugin.hf_ds_config.is_zero3()
                     copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if keep else torch.empty(0)
-        if not wanted and self.plugin.hf_ds_config.is_zero3():
-            return {}
-        return {name: copies.get(id(value), value) for name, value in live.items()}
+        return {name: copies.get(id(value), value) for name, value in live.items()} if keep else {}
 
     def save(self, draft: Draft, prepared: Prepared, weights: list[Any], safe: bool, options: dict[str, Any]) -> None:
         if self.engine is None:
@@ -230,9 +230,8 @@ class DeepSpeedStrategy(Strategy):
         self.engine.save_checkpoint(str(draft.path), "pytorch_model", **options)
         if draft.is_mine and not draft.is_shared:
             # DeepSpeed will not load unless every rank's partition exists, although each rank reads only its own.
-            for own in list(
-                draft.path.glob(f"pytorch_model/*zero_pp_rank_{self.state.process_index}_*optim_states.pt")
-            ):
+            pattern = f"pytorch_model/*zero_pp_rank_{self.state.process_index}_*optim_states.pt"
+            for own in list(draft.path.glob(pattern)):
                 for rank in range(self.state.num_processes):
                     own.with_name(re.sub(r"zero_pp_rank_\d+", f"zero_pp_rank_{rank}", own.name)).touch()
 
@@ -259,6 +258,10 @@ class DeepSpeedStrategy(Strategy):
         if self.engine is not None:
             self.engine.destroy()
         self.engine = None
+
+
+def _is_partitioned(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
 
 
 def _is_trainable(value: object) -> bool:

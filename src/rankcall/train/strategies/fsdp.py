@@ -80,6 +80,8 @@ class FSDPStrategy(Strategy):
         given = self.plugin.mixed_precision_policy
         if isinstance(given, fsdp.MixedPrecisionPolicy):
             return given
+        if isinstance(given, str) and given not in _DTYPE_NAMES:
+            raise ValueError(f"mixed_precision_policy is {given!r}. Choose one of: {', '.join(_DTYPE_NAMES)}.")
         if given is None or isinstance(given, str):
             dtype = self.precision.dtype if given is None else _DTYPE_NAMES[given]
             return fsdp.MixedPrecisionPolicy(dtype, dtype)
