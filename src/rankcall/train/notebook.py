@@ -4,6 +4,7 @@ The ranks are fresh processes that get the function by cloudpickle. Nothing is f
 have used CUDA or made an `Accelerator`.
 """
 
+import codecs
 import os
 import pickle
 import signal
@@ -11,8 +12,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from rankcall.train import environment, refused
 from rankcall.train.availability import require
@@ -40,7 +44,7 @@ def notebook_launcher(
     if log_line_prefix_template is not None:
         refused.refuse("`log_line_prefix_template`", "Use rankcall.logging, which names the rank.")
     variables = {"ACCELERATE_MIXED_PRECISION": PrecisionType(mixed_precision).value}
-    ranks = num_processes or max(1, require("torch", "Training").accelerator.device_count())
+    ranks = num_processes or max(1, torch.accelerator.device_count())
     if ranks == num_nodes == 1:
         with environment.patch_environment(**variables):
             function(*args)
@@ -86,9 +90,9 @@ def _relay(command: list[str], variables: dict[str, str]) -> tuple[int, str]:
         command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as launcher:
         assert launcher.stdout is not None
+        chunks = iter(partial(os.read, launcher.stdout.fileno(), 65536), b"")
         try:
-            while chunk := os.read(launcher.stdout.fileno(), 65536):
-                text = chunk.decode(errors="replace")
+            for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):  # A read may end inside a character.
                 print(text, end="", flush=True)
                 ending = (ending + text)[-2000:]
         except BaseException:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from rankcall.train.group import is_joined
 from rankcall.train.watchdog import announce
 
 Function = Callable[..., Any]
@@ -57,7 +58,7 @@ class Processes:
                 dist.barrier(device_ids=[self.device.index] if "nccl" in self.backend else None)
 
     def destroy_process_group(self, group: Any = None) -> None:
-        if dist.is_available() and dist.is_initialized():
+        if is_joined():
             time.sleep(0.1)  # Gloo's threads may yet need the GIL, and DDP's reducer holds it while it joins them.
             dist.destroy_process_group(group)
 
