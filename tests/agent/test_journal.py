@@ -1,11 +1,11 @@
 from rankcall.agent.journal import Journal
-from rankcall.diagnose import ledger, variables
+from rankcall.diagnose import checklist, variables
 from rankcall.record.folder import RunFolder
 
 
 def typos(**names_by_host):
     results = {node: variables.misspelt(names) for node, names in enumerate(names_by_host.values())}
-    return ledger.findings({"variables": results}, list(names_by_host))
+    return checklist.findings({"variables": results}, list(names_by_host))
 
 
 def test_warning_shown_during_the_roll_call_is_not_shown_again_by_preflight(tmp_path, capfd):

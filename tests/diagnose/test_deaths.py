@@ -1,8 +1,8 @@
 import pytest
 
 from rankcall.diagnose import risks
+from rankcall.diagnose.checklist import findings
 from rankcall.diagnose.deaths import host_cause
-from rankcall.diagnose.ledger import findings
 from rankcall.diagnose.paths import in_use
 from rankcall.model.codes import Code
 from rankcall.model.finding import BrokenPath, Finding, PathEnd

@@ -9,7 +9,7 @@ from rankcall.collect.gpus import query_gpus
 from rankcall.collect.nccl import rdma_ports
 from rankcall.collect.pci import pci_facts
 from rankcall.collect.software import flags
-from rankcall.diagnose import gpus, ledger, risks
+from rankcall.diagnose import checklist, gpus, risks
 from rankcall.diagnose.agreement import Comparison, settings_to_compare
 from rankcall.diagnose.rdma import rdma
 from rankcall.diagnose.variables import misspelt
@@ -25,7 +25,7 @@ def codes(result):
 
 
 def row(result):
-    return ledger.rows({"check": {0: result}}, ["host"], ())[0].result
+    return checklist.rows({"check": {0: result}}, ["host"], ())[0].result
 
 
 @pytest.mark.fires("shm-too-small", "disk-full", "memlock-too-low", "file-limit-too-low")
@@ -201,7 +201,7 @@ def test_real_and_unknown_names_are_left_alone():
 
 def compared(*traits, hosts="abc"):
     comparison = Comparison(dict(enumerate(traits)), hosts, {})
-    found = ledger.findings(comparison.results(), hosts) + [each for _, each, _ in comparison.shared_hardware()]
+    found = checklist.findings(comparison.results(), hosts) + [each for _, each, _ in comparison.shared_hardware()]
     return {str(finding.code): list(finding.nodes) for finding in found}
 
 

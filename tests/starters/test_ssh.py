@@ -119,7 +119,8 @@ def test_a_cut_connection_is_named_and_ends_the_job_everywhere(site):
 
 def test_check_runs_on_the_hosts_too(site):
     lab = site(2)
-    lab.run("rankcall check --run_dir run --cpu --hosts node0,node1")
+    output = lab.run("rankcall check --run_dir run --cpu --hosts node0,node1")
+    assert len(re.findall(r"check +node +result", output)) == 1
     assert {check["node"] for check in report(lab)["checks"]} >= {"node0", "node1"}
 
 

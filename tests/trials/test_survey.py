@@ -3,7 +3,7 @@ import sys
 
 from rankcall.collect import software
 from rankcall.diagnose.agreement import Comparison
-from rankcall.diagnose.ledger import findings
+from rankcall.diagnose.checklist import findings
 from rankcall.model.plan import Member, Plan
 from rankcall.model.request import Options, Policy, Program, Request, Shape
 from rankcall.model.setting import Setting

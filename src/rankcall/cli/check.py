@@ -2,7 +2,8 @@
 
 from rankcall.agent.launcher import Launcher
 from rankcall.cli.launch import start
-from rankcall.diagnose.ledger import fails_check
+from rankcall.config.assignment import prints_results
+from rankcall.diagnose.checklist import fails_check
 from rankcall.diagnose.paths import is_broken_path
 from rankcall.model.finding import Finding
 from rankcall.report.checks import table
@@ -11,8 +12,8 @@ from rankcall.report.checks import table
 async def check(launcher: Launcher) -> Finding | None:
     await launcher.preflight()
     await launcher.part()
-    checks = launcher.journal.report.checks
-    print(table(checks), end="", flush=True)
+    if prints_results(launcher.environ):
+        print(table(launcher.journal.report.checks), end="", flush=True)
     failures = list(filter(fails_check, launcher.journal.notices))
     return next(filter(is_broken_path, failures), next(iter(failures), None))
 

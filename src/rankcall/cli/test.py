@@ -3,7 +3,7 @@
 from rankcall.agent.launcher import Launcher
 from rankcall.agent.selftest import SelfTest
 from rankcall.cli.launch import start
-from rankcall.config.assignment import find_assignment
+from rankcall.config.assignment import prints_results
 from rankcall.model import measurements
 from rankcall.model.finding import Finding
 from rankcall.report.measurements import summary
@@ -18,9 +18,7 @@ async def test(launcher: Launcher) -> Finding | None:
     finally:
         measured = trial.measurements()
         launcher.journal.keep(measurements.FILE, measured)
-        # Hosts that were started over ssh share one screen, and all have the same summary.
-        assignment = find_assignment(launcher.environ)
-        if not assignment or assignment.node_rank == 0:
+        if prints_results(launcher.environ):
             print(summary(measured, passed), end="", flush=True)
 
 

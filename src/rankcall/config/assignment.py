@@ -24,6 +24,12 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
         return {VARIABLE: msgspec.json.encode(self).decode()}
 
 
+def prints_results(environ: Mapping[str, str]) -> bool:
+    """Hosts that were started over ssh share one screen and have the same results, so only the first prints them."""
+    assignment = find_assignment(environ)
+    return assignment is None or assignment.node_rank == 0
+
+
 def find_assignment(environ: Mapping[str, str]) -> Assignment | None:
     try:
         return msgspec.json.decode(environ[VARIABLE], type=Assignment) if environ.get(VARIABLE) else None

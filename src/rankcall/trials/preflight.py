@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from rankcall.diagnose import ledger, variables
+from rankcall.diagnose import checklist, variables
 from rankcall.model.finding import Finding
 from rankcall.model.request import Request
 from rankcall.trials.survey import Survey
@@ -13,7 +13,7 @@ def before_roll_call(request: Request, environ: Mapping[str, str], host: str) ->
     """For a node that is kept waiting: its user may be setting debug variables, and preflight may never come."""
     if request.options.policy.no_preflight:
         return []
-    return ledger.findings({"variables": {0: variables.misspelt({**environ, **request.exports})}}, [host])
+    return checklist.findings({"variables": {0: variables.misspelt({**environ, **request.exports})}}, [host])
 
 
 async def preflight(team: Team, request: Request, environ: Mapping[str, str]) -> Mapping[str, str]:
@@ -25,6 +25,6 @@ async def preflight(team: Team, request: Request, environ: Mapping[str, str]) ->
 
         return await check_together(team, survey)
     table, hosts = {name: {0: result} for name, result in survey.results.items()}, [team.plan.members[0].host]
-    team.publish(*ledger.findings(table, hosts))
-    team.tabulate(*ledger.rows(table, hosts, team.plan.policy.ignore))
+    team.publish(*checklist.findings(table, hosts))
+    team.tabulate(*checklist.rows(table, hosts, team.plan.policy.ignore))
     return {}

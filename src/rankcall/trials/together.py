@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field, structs
 
-from rankcall.diagnose import ledger
+from rankcall.diagnose import checklist
 from rankcall.diagnose.agreement import Comparison
 from rankcall.diagnose.path_faults import NAMES, PathVerdict
 from rankcall.diagnose.path_map import PathMap
@@ -17,7 +17,7 @@ from rankcall.trials import dialling
 from rankcall.trials.survey import LONGEST, Survey
 from rankcall.trials.team import Team
 
-# Linux repeats a lost SYN after a second, so the first of these outlasts two losses.
+# Linux repeats a lost SYN after a second, so each of these outlasts a loss.
 FIRST_PATIENCE = 2.3
 SECOND_PATIENCE = 1.3
 SLACK = 5
@@ -60,7 +60,7 @@ async def check_together(team: Team, survey: Survey) -> dict[str, str]:
     if closing is None:
         own = {**survey.results, "other nodes": not_checked("no answer from the main node")}
         table = {name: {0: result} for name, result in own.items()}
-        team.tabulate(*ledger.rows(table, [team.plan.members[team.node].host], team.plan.policy.ignore))
+        team.tabulate(*checklist.rows(table, [team.plan.members[team.node].host], team.plan.policy.ignore))
         return {}
     team.tabulate(*closing.rows)
     # Only a name of this node's own interfaces goes into the ranks' environment, whatever the answer says.
@@ -95,7 +95,7 @@ class _Judge:
                     table[name][node] = Result(result.detail, [*result.findings, finding])
         if absent := [node for node in range(len(self._hosts)) if node not in entries]:
             table["all checks"] = dict.fromkeys(absent, not_checked("the node gave no answer in time"))
-        self._team.publish(*ledger.findings(table, self._hosts))
+        self._team.publish(*checklist.findings(table, self._hosts))
         self._paths = PathMap({node: entry.offer for node, entry in entries.items() if entry.offer})
         dials = self._paths.first_dials()
         return {node: Orders(dials.get(node, ())) for node in entries}
@@ -116,7 +116,7 @@ class _Judge:
                 self._table[f"{name} path"] = {
                     node: verdict.result(backend, node) if node in known else unknown for node in self._paths.offers
                 }
-        rows = ledger.rows(self._table, self._hosts, self._team.plan.policy.ignore)
+        rows = checklist.rows(self._table, self._hosts, self._team.plan.policy.ignore)
         repairs = verdict.repairs.items()
         return {node: Closing(rows, {b: own[node].address for b, own in repairs if node in own}) for node in entries}
 
