@@ -194,6 +194,16 @@ def test_the_rank_with_another_model_is_named(tmp_path, case):
     assert outcome.lines(outcome.cause) == outcome.marked()
 
 
+@pytest.mark.spares("model-mismatch")
+@pytest.mark.parametrize(
+    "call", ["all_gather_object([None] * 3, 'config')", "all_gather(list(torch.arange(3).split(1)), torch.tensor([7]))"]
+)
+def test_equal_models_are_not_blamed_when_ddp_counts_another_calls_data(tmp_path, call):
+    outcome = run(tmp_path, f"if RANK == 1:\n    dist.{call}  # blame\nDDP(torch.nn.Linear(4, 8))  # blame")
+    assert (outcome.cause.code, list(outcome.cause.ranks)) == ("collective-mismatch", [1]), outcome.cause
+    assert outcome.lines(outcome.cause) == outcome.marked()
+
+
 DEPARTURES = {
     "exits": "if RANK == 1:\n    sys.exit()  # blame\ndist.barrier()  # blame",
     "exits with the built-in": "if RANK == 1:\n    exit()  # blame\ndist.barrier()  # blame",

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from rankcall.diagnose import callers
+from rankcall.diagnose import callers, ddp
 from rankcall.diagnose.waits import Team, Wait, Waits
 from rankcall.model import words
 from rankcall.model.calls import Call, GroupView, Shapes
@@ -107,9 +107,11 @@ def _comparable(side: GroupView, numbers: set[int]) -> list[Call]:
 
 
 def _purpose(view: RankView, call: Call) -> str | None:
-    """For a collective of objects, the library's function that made it."""
+    """What the data is: tensors, DDP's account of a model, or objects for some function of a library."""
     if not call.stack:
         return None
+    if ddp.is_comparing(call.stack):
+        return "a model"
     of_objects = any("object" in frame.function and frame.file.endswith(callers.C10D) for frame in call.stack)
     return f"objects for {callers.entered(call.stack)}" if of_objects else "tensors"
 

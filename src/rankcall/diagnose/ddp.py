@@ -27,6 +27,11 @@ def is_checking(stack: Sequence[Frame]) -> bool:
     return any(frame.file.endswith(callers.DDP) and frame.function == "__init__" for frame in stack)
 
 
+def is_comparing(stack: Sequence[Frame]) -> bool:
+    """Whether a call is one of the two with which DDP compares the models: a gather of counts, then the shapes."""
+    return any(frame.function == "_verify_param_shape_across_processes" for frame in stack)
+
+
 def refused(views: Sequence[RankView], size: int) -> Finding:
     """`views` are the known members of a group of this size, in which DDP has refused some rank's model."""
     complaints = [view for view in views if complaint(view)]

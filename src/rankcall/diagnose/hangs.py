@@ -107,6 +107,7 @@ def explain_failure(scene: Scene) -> Finding | None:
 
 def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankView]) -> Iterator[Finding | None]:
     if any(map(ddp.complaint, own)):
+        yield from map(collectives.finding, filter(_misled_ddp, collectives.mismatches(waits, objects=True)))
         group = _smallest_group(waits, next(filter(ddp.complaint, own)))
         yield ddp.refused([waits.views[rank] for rank in group if rank in waits.views], len(group))
     for mismatch in collectives.mismatches(waits, objects=any(map(_in_torch_distributed, own))):
@@ -125,10 +126,17 @@ def _explanations(waits: Waits, failed: Sequence[RankView], own: Sequence[RankVi
         yield departures.finding(departures.Departure(leavers, [(view, None) for view in failed], proven=False))
 
 
+def _misled_ddp(mismatch: Mismatch) -> bool:
+    """Whether DDP, which complains of the models, was comparing its own with what some other call had sent."""
+    return any(ddp.complaint(view) and ddp.is_comparing(call.stack) for view, call in mismatch.calls) and any(
+        call.stack and not ddp.is_comparing(call.stack) for _, call in mismatch.calls
+    )
+
+
 def _smallest_group(waits: Waits, view: RankView) -> Sequence[int]:
     """The group in which a rank has just had DDP compare models: ranks outside it may well have other models."""
     for team, call in waits.given_up(view):
-        if any(frame.function == "_verify_param_shape_across_processes" for frame in call.stack):
+        if ddp.is_comparing(call.stack):
             return team.members
     return range(waits.scene.world)
 
