@@ -109,3 +109,17 @@ def test_command_that_dies_of_a_signal_is_not_said_to_have_exited(bench):
 def test_ignored_cause_is_not_printed(bench):
     run = bench.start("watch --ignore cause-unknown -- false")
     assert (run.wait(), run.codes[0], "cause-unknown" in run.stderr) == (1, "cause-unknown", False)
+
+
+def test_status_that_only_the_other_launcher_saw_is_not_said_to_be_zero(bench):
+    bench.script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=RANK, world_size=2)
+        dist.barrier()
+        if RANK == 1:
+            raise SystemExit(3)
+        dist.barrier()
+    """)
+    ranks = "export WORLD_SIZE=2; RANK=1 LOCAL_RANK=1 python job.py & RANK=0 LOCAL_RANK=0 python job.py"
+    cause = bench.start(f"watch -- sh -c '{ranks}'").fails("rank-left-early")
+    assert (cause["ranks"], "status is 0" in " ".join(cause["evidence"])) == ([1], False)

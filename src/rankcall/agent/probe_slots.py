@@ -166,6 +166,7 @@ class Slot:
             moves=self.earlier_moves + max(known.moves, self.peer.pulse.moves if self.peer else 0),
             stale=told is None or told.stale,
             leaving=self.has_left,
+            status_unseen=known.leaving and known.status is None and not (self.adopted and self.ending),
             graphs=known.graphs,
             label=failure.label,
             model=failure.model,

@@ -71,12 +71,12 @@ def finding(departure: Departure) -> Finding:
     exited = all(map(has_left, leavers))
     them = "it" if len(leavers) == 1 else "them"
     evidence = [f"The call that {words.ranks(numbers)} never made is {callers.which(wait)}."] if wait else []
-    # `raise SystemExit(3)` looks like a script's end until the process has gone.
-    settled = not exited or all(leaver.ending or leaver.stack for leaver in leavers)
+    settled = not exited or all(map(_has_ended, leavers))
     if exited:
-        status = "its exit status is 0" if settled else "its process has not yet exited"
+        known = "is not known" if any(leaver.status_unseen for leaver in leavers) else "is 0"
+        status = f"its exit status {known}" if settled else "its process has not yet exited"
         evidence.append(f"The script ended there without an exception, and {status}.")
-    exits = locations((leaver, leaver.stack) for leaver in leavers)[:4]
+    exits = locations((leaver, leaver.stack) for leaver in leavers if not leaver.status_unseen)[:4]
     lasts = [] if exits or not wait else _last_calls(leavers, wait)
     if len(leavers) > len(waiters):
         fix = f"Call {name} on every rank or on none: most ranks finished without it. Look for an `if` on the rank."
@@ -96,6 +96,11 @@ def finding(departure: Departure) -> Finding:
         evidence=evidence,
         fix=fix,
     )
+
+
+def _has_ended(leaver: RankView) -> bool:
+    """`raise SystemExit(3)` looks like a script's end until the process has gone; `sys.exit` tells its status."""
+    return bool(leaver.ending or (leaver.stack and not leaver.status_unseen))
 
 
 def _last_calls(leavers: Sequence[RankView], wait: Wait) -> list[Location]:

@@ -75,6 +75,7 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     moves: int = 0  # As in its Pulse.
     stale: bool = False  # Its probe did not answer, so `groups` and `threads` are unknown.
     leaving: bool = False  # Its Python has run to the end: `groups` is its last word, `stack` its `sys.exit`.
+    status_unseen: bool = False  # It left as by `raise SystemExit`, so any status in `ending` is a guess.
     graphs: bool = False  # It has captured a CUDA graph, whose collectives leave no entries.
     label: str = ""  # The Accelerator method that its main thread is in, or failed in.
     model: ModelShape | None = None
