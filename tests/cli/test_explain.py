@@ -55,6 +55,14 @@ def test_shared_run_folder_gives_the_node_that_knows_the_cause(tmp_path, capsys)
     assert explain(tmp_path / "report.json").findings[0].summary == cause.summary
 
 
+def test_reused_run_folder_does_not_give_the_earlier_runs_failure(bench):
+    bench.script("pass")
+    assert bench.start("launch --run_dir same --num_processes none job.py").wait() == 2
+    assert bench.start("launch --run_dir same --cpu job.py").wait() == 0
+    assert len(list(bench.folder.glob("same/nodes/*/report.json"))) == 2
+    assert explain(bench.folder / "same").outcome == "ok"
+
+
 def test_damaged_run_folder_is_refused_by_name(tmp_path):
     (tmp_path / "report.json").write_text('{"outcome": ')
     with pytest.raises(Refusal, match=r"report\.json cannot be read"):

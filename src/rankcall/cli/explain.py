@@ -95,7 +95,7 @@ def _run_folder(names: Sequence[str]) -> Explained | None:
     if not all((path / REPORT).is_file() for path in paths):
         return None
     # Nodes that share a folder each keep a report, and the one that ended last may know the least.
-    candidates = [*paths, *(own.parent for path in paths for own in sorted(path.glob(f"nodes/*/{REPORT}")))]
+    candidates = [*paths, *(own for path in paths for own in folder.node_folders(path))]
     reports = [(path, report) for path in candidates if (report := folder.load(path, REPORT, Report))]
     path, report = next((pair for pair in reports if pair[1].outcome == "failed"), reports[0])
     sides = [path, *candidates]
