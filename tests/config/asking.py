@@ -48,4 +48,4 @@ def ranks(request, environ=None, counts=None):
     members = [Member(f"node{n}", sum(counts[:n]), each) for n, each in enumerate(counts)]
     plan = Plan(run_id="run", members=members, main_port=port or 29500, policy=request.options.policy)
     seats = [Seat(node=node or 0, local_rank=rank, main_address=address, error_file="error") for rank in range(count)]
-    return [(rank_command(request, plan, seat), rank_environment(request, plan, seat, environ or {})) for seat in seats]
+    return [(rank_command(request, seat), rank_environment(request, plan, seat, environ or {})) for seat in seats]

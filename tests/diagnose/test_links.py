@@ -30,7 +30,7 @@ def test_the_test_that_lied_names_the_gpu_pair_and_the_way_round():
     cause = bad_link(run, job, [Workaround("NCCL_P2P_DISABLE=1", True, 8e9)])
     assert (cause.code, cause.certainty, cause.ranks) == ("gpu-p2p-broken", "proven", [1, 2])
     assert cause.summary == "data is altered between rank 1 (cuda:1) and rank 2 (cuda:2) on gpu-0"
-    assert all(words in cause.fix for words in ("NCCL_P2P_DISABLE=1", "host memory", "8.00 GB/s", "ACS"))
+    assert all(words in cause.fix for words in ("NCCL_P2P_DISABLE=1", "host memory", "8 GB/s", "ACS"))
     assert bad_link(run, job, [Workaround("NCCL_P2P_DISABLE=1", False)]).certainty == "likely"
 
 

@@ -74,7 +74,7 @@ async def train(launcher: Launcher) -> Finding | None:
     """The work of `rankcall launch`."""
     await launcher.preflight()
     plan = launcher.session.plan
-    command = partial(rank_command, launcher.request, plan)
+    command = partial(rank_command, launcher.request)
     for attempt in range(plan.policy.max_restarts):
         if not (cause := await launcher.attempt(command)):
             return None

@@ -66,7 +66,7 @@ def _ranks(request: Request, environ: Mapping[str, str]) -> Iterator[str]:
         added = rank_environment(request, plan, seat, {})
         if added.get("MASTER_PORT") == "0":
             added["MASTER_PORT"] = _AT_START
-        command = f": {_command(rank_command(request, plan, seat), environ)}" if request.program else ""
+        command = f": {_command(rank_command(request, seat), environ)}" if request.program else ""
         yield f"\nRank {plan.members[node].first_rank + seat.local_rank}{command}"
         yield from _variables(added)
 

@@ -7,7 +7,7 @@ from rankcall.model.plan import Plan, Seat
 from rankcall.model.request import Request
 
 
-def rank_command(request: Request, plan: Plan, seat: Seat) -> list[str]:
+def rank_command(request: Request, seat: Seat) -> list[str]:
     if (program := request.program) is None:
         raise ValueError("the request has no program to run")
     # torchrun and DeepSpeed unbuffer their ranks; Accelerate's single process is plain `python script`.

@@ -103,10 +103,10 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
     good = [pair.bandwidth for pair in run.pairs if pair.result == "passed"]
     evidence = [
         f"rank {p.source} on {hosts[p.source]} -> rank {p.target} on {hosts[p.target]}: {p.result}"
-        + (f", {rate(p.bandwidth)}." if p.result == "slow" else ".")
+        + (f", {words.rate(p.bandwidth)}." if p.result == "slow" else ".")
         for p in bad[:6]
     ]
-    evidence += [f"{words.counted(len(good), 'other path')} passed, at up to {rate(max(good))}."] if good else []
+    evidence += [f"{words.counted(len(good), 'other path')} passed, at up to {words.rate(max(good))}."] if good else []
     evidence += [f"{way.setting} did not help." for way in tried if not way.worked]
     return Finding(
         code=blame.code,
@@ -121,7 +121,7 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
 
 def way_round(worked: Workaround) -> str:
     costs = words.listing([cost for name, cost in _COSTS.items() if name in worked.setting])
-    return f"With {worked.setting} the test passes; {costs}, at a bus bandwidth of {rate(worked.bus_bandwidth)}."
+    return f"With {worked.setting} the test passes; {costs}, at a bus bandwidth of {words.rate(worked.bus_bandwidth)}."
 
 
 def unexplained(run: Run, cause: Finding | None, notices: Sequence[Finding]) -> Finding:
@@ -143,10 +143,6 @@ def unexplained(run: Run, cause: Finding | None, notices: Sequence[Finding]) -> 
         evidence=[told, *(cause.evidence if cause else ())],
         fix="Run it again with NCCL_DEBUG=INFO and TORCH_CPP_LOG_LEVEL=INFO, and then on each node alone.",
     )
-
-
-def rate(bytes_a_second: float) -> str:
-    return f"{bytes_a_second / 1e9:.2f} GB/s" if bytes_a_second >= 1e9 else f"{bytes_a_second / 1e6:.3g} MB/s"
 
 
 def _common(ways: set[tuple[int, int]]) -> list[int]:

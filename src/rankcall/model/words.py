@@ -1,6 +1,6 @@
 """Small phrases that findings share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 MOST = 8  # Items in a list before the rest is counted: a finding on thousands of ranks must fit a screen.
@@ -49,3 +49,18 @@ def size(count: float) -> str:
     """`64 MiB` or `1.5 GiB`."""
     power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{round(count / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def rate(bytes_a_second: float) -> str:
+    return _scaled(bytes_a_second, {"GB/s": 1e9, "MB/s": 1e6, "kB/s": 1e3}) if bytes_a_second else "0"
+
+
+def latency(seconds: float) -> str:
+    return _scaled(seconds, {"s": 1, "ms": 1e-3, "µs": 1e-6})
+
+
+def _scaled(value: float, units: Mapping[str, float]) -> str:
+    """Three digits, in the largest unit that the value reaches. `units` has the largest first."""
+    unit = next((unit for unit, scale in units.items() if value >= scale), [*units][-1])
+    number = value / units[unit]
+    return f"{number:.3g} {unit}" if number < 100 else f"{number:,.0f} {unit}"

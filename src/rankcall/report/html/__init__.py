@@ -38,7 +38,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(ranks=words.ranks, counted=words.counted, rate=charts.rate, time=charts.time)
+    environment.filters.update(ranks=words.ranks, counted=words.counted, rate=words.rate, time=words.latency)
     views = scene.ranks if scene else ()
     return environment.get_template("page.html").render(
         title=title,

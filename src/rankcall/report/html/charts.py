@@ -28,20 +28,6 @@ class Matrix(NamedTuple):
     troubled: list[Pair]
 
 
-def _rounded(value: float) -> str:
-    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
-
-
-def rate(value: float) -> str:
-    unit, scale = ("GB/s", 1e9) if value >= 1e9 else ("MB/s", 1e6) if value >= 1e6 else ("kB/s", 1e3)
-    return f"{_rounded(value / scale)} {unit}" if value else "0"
-
-
-def time(seconds: float) -> str:
-    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
-    return f"{_rounded(seconds / scale)} {unit}"
-
-
 def curve(sweep: Sequence[Point]) -> Curve | None:
     points = [point for point in sweep if point.bytes > 0]
     top = max((max(point.bus_bandwidth, point.algorithm_bandwidth) for point in points), default=0)
@@ -62,7 +48,7 @@ def curve(sweep: Sequence[Point]) -> Curve | None:
         [(x(point), y(point.bus_bandwidth)) for point in points],
         [(x(point), y(point.algorithm_bandwidth)) for point in points],
         [(x(point), words.size(point.bytes)) for point in points[:: math.ceil(len(points) / 8)]],
-        [(y(step * tick), rate(step * tick)) for tick in range(ticks + 1)],
+        [(y(step * tick), words.rate(step * tick)) for tick in range(ticks + 1)],
     )
 
 
