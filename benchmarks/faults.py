@@ -18,13 +18,20 @@ from typing import NamedTuple
 
 from rig import cluster, judge, scenarios, trial
 
-CAP = 25
+CAP = 30  # Seconds after the fault at which a job counts as hung. The peers' default timeouts are many minutes.
+DEBUG_CAP = 120  # Long enough for the short timeout to end every job: Gloo waits for it several times over.
 SHORT_TIMEOUT = 10
+DEBUG = {
+    "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
+    "PYTHONFAULTHANDLER": "1",
+    "PET_RDZV_CONF": f"timeout={SHORT_TIMEOUT}",  # torchrun's --rdzv_conf.
+    "LAB_TIMEOUT": str(SHORT_TIMEOUT),  # The jobs pass it to init_process_group.
+}
 # The name in the table, the command, and its settings. rankcall keeps its defaults.
 LAUNCHERS = {
     "rankcall": ("rankcall", {}),
     "torchrun": ("torchrun", {}),
-    "torchrun, debug": ("torchrun", {"TORCH_DISTRIBUTED_DEBUG": "DETAIL", "LAB_TIMEOUT": str(SHORT_TIMEOUT)}),
+    "torchrun, debug": ("torchrun", DEBUG),
     "Accelerate": ("accelerate", {}),
 }
 # What a peer prints, at best, that points to each cause. A bare timeout or a lost connection does not.
@@ -32,6 +39,8 @@ FAULTS = {
     "ports-differ": r"29610.*34756|34756.*29610",
     "both-rank-zero": r"(?i)duplicate|same (?:node.)?rank",
     "own-name-is-loopback": r"127\.0\.1\.1",
+    "only-main-port-open": r"(?i)timed out connecting|connect timeout",
+    "small-shm-overflows": r"(?i)shared memory|shm",
     "rank-raises": r"KeyError",
     "rank-segfaults": r"SIGSEGV",
     "gather-on-main-only": r"(?i)mismatch between collectives",
@@ -40,23 +49,28 @@ FAULTS = {
     "rank-returns-early": r"Ranks? 1 failed to pass",
     "rank-stuck": r"Ranks? 2 failed to pass",
 }
-# The rank that each names as the cause: rankcall in a finding's first line, the others as torchelastic's root cause
-# or in the debug wrapper's message.
-BLAMES = re.compile(r"^(?:error|warning)\[.*?\]: (.*)|Root Cause[^=]*?rank\s+: (\d+)|Ranks? (\d+) failed to pass", re.M)
+# Where each names a rank: rankcall in a finding's first line, the others as torchelastic's root cause or in a message
+# of the debug wrapper. One right rank among wrong ones earns the credit.
+BLAMES = [
+    r"(?m)^(?:error|warning)\[.*?\]: \D*(\d+)",
+    r"Root Cause[^=]*?rank\s+: (\d+)",
+    r"Ranks? (\d+) failed to pass",
+    r"Rank (\d+) is running collective",
+]
 
 
 class Result(NamedTuple):
-    seconds: float | None  # None: no cause within CAP.
-    rank: bool | None = None  # None: the fault has none.
-    node: bool | None = None
-    line: bool | None = None
-    trained: bool = False
+    outcome: str  # As the lab's judge words it.
+    seconds: float | None  # None: no cause was given.
+    everywhere: bool  # Every node's output has the cause.
+    right: list[str]  # Of node, rank and line.
 
     def __str__(self) -> str:
-        if self.trained or self.seconds is None:
-            return "repaired, trains" if self.trained else "no cause"
-        right = [name for name in ("node", "rank", "line") if getattr(self, name)]
-        return ", ".join([f"{self.seconds:.1f} s", *right])
+        if self.outcome == "trained":
+            return "repaired, trains"
+        if self.seconds is None:
+            return "hangs" if self.outcome == "hung" else "fails without a cause"
+        return ", ".join([f"{self.seconds:.1f} s", *self.right]) + ("" if self.everywhere else "; on one node")
 
 
 def measure(name: str, launcher: str, folder: Path) -> Result:
@@ -66,25 +80,38 @@ def measure(name: str, launcher: str, folder: Path) -> Result:
     with cluster.cluster(folder, scenario.nodes) as network:
         run = trial.prepare(scenario, folder, network)
         trial.launch(run, command)
-        logs, sign, seconds = [host.home / "launcher.log" for host in network.hosts], folder / "fault", None
-        strikes_later = scenario.job.startswith("faulty")
-        while True:
-            run.exits = {node: process.poll() for node, process in run.launchers.items()}
-            text = "\n".join(log.read_text(errors="replace") for log in logs)
-            struck = sign.stat().st_mtime if sign.exists() else run.fault_at
-            if seconds is None and cause.search(text):
-                seconds = time.time() - struck
-            patience = 4 * CAP if strikes_later and not sign.exists() else CAP
-            if None not in run.exits.values() or time.time() - struck > patience:
-                break
-            time.sleep(0.05)
-    if judge.trained(run) or not scenario.culprits:
-        return Result(seconds, trained=judge.trained(run))
+        seconds, logs = await_cause(run, cause, DEBUG_CAP if settings else CAP)
+    return Result(judge.outcome(run), seconds, all(map(cause.search, logs)), named_rightly(scenario, "\n".join(logs)))
+
+
+def await_cause(run: trial.Trial, cause: re.Pattern[str], cap: float) -> tuple[float | None, list[str]]:
+    """Seconds from the fault to the cause's first mention, and each node's output once the job has ended or hung."""
+    sign, seconds = run.folder / "fault", None
+    while True:
+        run.exits = {node: process.poll() for node, process in run.launchers.items()}
+        logs = [(host.home / "launcher.log").read_text(errors="replace") for host in run.cluster.hosts]
+        elapsed = time.time() - (sign.stat().st_mtime if sign.exists() else run.fault_at)
+        if seconds is None and any(map(cause.search, logs)):
+            seconds = elapsed
+        yet_to_strike = run.scenario.job.startswith("faulty") and not sign.exists()
+        if None not in run.exits.values() or elapsed > (4 * cap if yet_to_strike else cap):
+            if yet_to_strike:
+                sys.exit(f"{run.scenario.name} did not get as far as its fault:\n{''.join(logs)}")
+            return seconds, logs
+        time.sleep(0.05)
+
+
+def named_rightly(scenario: trial.Scenario, text: str) -> list[str]:
+    if not scenario.culprits:
+        return []
     (culprit,), lines = scenario.culprits, judge.blamed_lines(scenario)
-    blamed = [re.search(r"\d+", "".join(groups)) for groups in BLAMES.findall(text)]
-    rank = any(found and int(found[0]) == culprit for found in blamed)
-    line = all(re.search(rf'{file}(?:", line |:){number}\b', text) for file, number in lines) if lines else None
-    return Result(seconds, rank, rank and bool(re.search(rf"\bnode{culprit // scenario.per_node}\b", text)), line)
+    rank = any(str(culprit) in re.findall(pattern, text) for pattern in BLAMES)
+    named = {
+        "node": rank and re.search(rf"\bnode{culprit // scenario.per_node}\b", text),
+        "rank": rank,
+        "line": lines and all(re.search(rf'{file}(?:", line |:){number}\b', text) for file, number in lines),
+    }
+    return [what for what, right in named.items() if right]
 
 
 def chart(results: dict[str, dict[str, Result]]) -> str:
@@ -97,8 +124,8 @@ def chart(results: dict[str, dict[str, Result]]) -> str:
     for fault, row in results.items():
         parts.append(f'<text x="160" y="{y + 28}" text-anchor="end" font-size="13">{escape(fault)}</text>')
         for launcher, result in row.items():
-            silent = result.seconds is None and not result.trained
-            width, faint = 16 * (CAP if silent else result.seconds or 0), ' opacity="0.25"' * silent
+            silent = result.seconds is None and result.outcome != "trained"
+            width, faint = 13 * (CAP if silent else min(result.seconds or 0, CAP)), ' opacity="0.25"' * silent
             parts.append(f'<rect x="170" y="{y}" width="{width:.0f}" height="10" fill="{colours[launcher]}"{faint}/>')
             parts.append(f'<text x="{175 + width:.0f}" y="{y + 9}">{result}</text>')
             y += 13
