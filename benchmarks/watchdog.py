@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -49,11 +49,14 @@ def steps(count):
     for _ in range(count):
         model(torch.ones(8, 64)).sum().backward()
         dist.all_reduce(torch.ones(1))
-steps({count} // 5)  # The recorder's ring fills.
-mark(f"warm{{rank}}"); until("go")
-steps({count})
-mark(f"done{{rank}}"); until("read")
+steps(1100)  # The recorder's ring fills.
+os.mkfifo(f"go{{rank}}"); os.mkfifo(f"done{{rank}}"); mark(f"warm{{rank}}")
+go, done = open(f"go{{rank}}", "rb", 0), open(f"done{{rank}}", "wb", 0)
+while go.read(1):
+    steps({count})
+    done.write(b".")
 """
+TURN = 100  # Steps, which take about a third of a second.
 COLLECTIVES = """
 one = torch.zeros(1)
 for part in range(10):
@@ -107,26 +110,48 @@ def times(_: argparse.Namespace) -> Iterator[bool]:
         yield rig.verdict(f"{name}: {code} after {seconds:.1f} s (at most {allowed} s)", seconds <= allowed)
 
 
-def cpu_of_steps(count: int, *prefix: str) -> tuple[float, float]:
-    """CPU seconds of all the job's processes, and of those among them that are no ranks, during the timed steps."""
-    with launched(STEPS.format(count=count), *prefix) as (folder, launcher):
+class Stepper:
+    """A job of short steps that trains only when it is given a turn."""
+
+    def __init__(self, stack: ExitStack, *prefix: str) -> None:
+        folder, launcher = stack.enter_context(launched(STEPS.format(count=TURN), *prefix))
         wait_for(launcher, folder / "warm0", folder / "warm1")
-        before = {process: sum(process.cpu_times()[:2]) for process in family(launcher)}
-        (folder / "go").touch()
-        wait_for(launcher, folder / "done0", folder / "done1")
-        used = sorted(sum(process.cpu_times()[:2]) - earlier for process, earlier in before.items())
-        return sum(used), sum(used[:-2])
+        self.go = [stack.enter_context(open(folder / f"go{rank}", "wb", 0)) for rank in (0, 1)]  # noqa: SIM115
+        self.done = [stack.enter_context(open(folder / f"done{rank}", "rb", 0)) for rank in (0, 1)]  # noqa: SIM115
+        self.processes = family(launcher)
+
+    def take_turn(self) -> None:
+        for pipe in self.go:
+            pipe.write(b".")
+        if not all(pipe.read(1) for pipe in self.done):
+            sys.exit("The job ended in the middle of its steps.")
+
+    def cpu(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
+
+def cpu_ratio(steps: int, ours_first: bool) -> float:
+    """The CPU time of all processes under rankcall, over that under torchrun.
+
+    A shared machine's speed drifts by a tenth within a minute, so both jobs are alive at once and take short turns.
+    What a launcher spends during the other job's turns counts too.
+    """
+    with ExitStack() as stack:
+        prefixes = [["rankcall"], []] if ours_first else [[], ["rankcall"]]
+        steppers = [Stepper(stack, *prefix) for prefix in prefixes]
+        before = [stepper.cpu() for stepper in steppers]
+        for _ in range(steps // TURN):
+            for stepper in steppers:
+                stepper.take_turn()
+        first, second = (stepper.cpu() - earlier for stepper, earlier in zip(steppers, before, strict=True))
+    return first / second if ours_first else second / first
 
 
 def cpu(options: argparse.Namespace) -> Iterator[bool]:
-    rounds = [(cpu_of_steps(options.steps, "rankcall"), cpu_of_steps(options.steps)) for _ in range(options.rounds)]
-    ratios = sorted(ours[0] / theirs[0] for ours, theirs in rounds)
-    for index, name in enumerate(["rankcall", "torchrun"]):
-        total, launcher = (statistics.median(pair[index][part] for pair in rounds) for part in (0, 1))
-        print(f"        {name}: {total:.2f} s of CPU, of which {launcher:.2f} s outside the ranks")
-    ratio = statistics.median(ratios)
-    spread = f"{ratios[0]:.3f} to {ratios[-1]:.3f} over {len(ratios)} rounds"
-    yield rig.verdict(f"CPU for short steps: {ratio:.3f} of torchrun's ({spread}; at most 1.01)", ratio <= 1.01)
+    ratios = [cpu_ratio(options.steps, ours_first=number % 2 == 0) for number in range(options.rounds)]
+    mean, error = statistics.mean(ratios), statistics.stdev(ratios) / len(ratios) ** 0.5
+    spread = f"standard error {error:.3f}; {min(ratios):.3f} to {max(ratios):.3f} over {len(ratios)} rounds"
+    yield rig.verdict(f"CPU for short steps: {mean:.3f} of torchrun's ({spread}; at most 1.01)", mean <= 1.01)
 
 
 def memory(options: argparse.Namespace) -> Iterator[bool]:
@@ -177,8 +202,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--collectives", type=int, default=1_000_000)
-    parser.add_argument("--steps", type=int, default=8000)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
