@@ -74,7 +74,8 @@ def _check(names: Sequence[str], page: str | None) -> None:
     for name in names:
         if name != "-" and not os.path.exists(name):
             near = difflib.get_close_matches(name.lower().replace("_", "-"), CODES, n=1, cutoff=0.7)
-            fix = f"Did you mean `rankcall explain {near[0]}`?" if near else "`rankcall explain` lists the codes."
+            general = "Check the path, or run `rankcall explain` for the list of codes."
+            fix = f"Did you mean `rankcall explain {near[0]}`?" if near else general
             raise _refusal(f"{name} is no file, folder or finding code", fix)
     # `--html *.log` would otherwise overwrite the first log.
     if page and os.path.isfile(page) and os.path.getsize(page) and not page.lower().endswith((".html", ".htm")):
