@@ -121,5 +121,5 @@ def test_status_that_only_the_other_launcher_saw_is_not_said_to_be_zero(bench):
         dist.barrier()
     """)
     ranks = "export WORLD_SIZE=2; RANK=1 LOCAL_RANK=1 python job.py & RANK=0 LOCAL_RANK=0 python job.py"
-    cause = bench.start(f"watch -- sh -c '{ranks}'").fails("rank-left-early")
+    cause = bench.start(f"watch -- sh -c '{ranks}; exit 1'").fails("rank-left-early")
     assert (cause["ranks"], "status is 0" in " ".join(cause["evidence"])) == ([1], False)
