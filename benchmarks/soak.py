@@ -205,6 +205,8 @@ def main() -> int:
     runs = [run for run in plan(options.seed) if run.kind in options.kinds and run.name not in done]
     runs = [run for run in runs if run.name.endswith("-0") or not options.once]
     multiprocessing.Process(target=hold_memory, args=[options.spare_memory], daemon=True).start()
+    while psutil.virtual_memory().available > (options.spare_memory + 1) * GIB:
+        time.sleep(0.5)
     pool = ProcessPoolExecutor(options.jobs)  # Processes, since a lab's namespaces are named after its pid.
     try:
         for future in as_completed([pool.submit(carry_out, run, root) for run in runs]):
