@@ -7,13 +7,14 @@ from functools import partial
 
 import msgspec
 
-from rankcall.agent.outlet import Outlet, write_all
+from rankcall.agent.outlet import Outlet
 from rankcall.diagnose import launchers
 from rankcall.model.codes import Code
 from rankcall.model.finding import Attempt, Check, Finding, Outcome, Report, Severity
 from rankcall.model.secrets import redact, redact_all
 from rankcall.record.folder import Presence, RunFolder
 from rankcall.report import json, terminal
+from rankcall.wire.descriptors import write_all
 
 MOST_NOTICES = 300  # Past this the oldest go, but for the first few: those are the config's and preflight's.
 FIRST_KEPT = 50

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Mapping
@@ -27,6 +26,7 @@ from rankcall.model.secrets import secret_arguments
 from rankcall.record import history
 from rankcall.record.folder import RunFolder, node_role
 from rankcall.wire import handshake
+from rankcall.wire.descriptors import allow_files
 
 Work = Callable[[Launcher], Awaitable[Finding | None]]
 
@@ -60,7 +60,8 @@ async def _live(request: Request, environ: Mapping[str, str], journal: Journal, 
     interrupts = Interrupts(request.signals)
     shape = without_secrets(request.shape, journal.secrets)
     card = new_card(shape, request.options.policy, request.options.job_id, request.program)
-    _allow_files(request.shape.nodes.value)
+    if (nodes := request.shape.nodes.value) > 1:
+        allow_files(2 * nodes + SPARE_FILES)  # The coordinator holds a socket for each node.
 
     def waiting(notices: list[Finding]) -> None:
         from rankcall.trials.preflight import before_roll_call
@@ -141,11 +142,3 @@ def _will(request: Request, journal: Journal, joiner: Joiner, membership: Member
         control_port=membership.plan.control_port,
         control_descriptor=control.fileno() if control else None,
     )
-
-
-def _allow_files(nodes: int) -> None:
-    """The coordinator holds a socket for each node, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * nodes + SPARE_FILES
-    if nodes > 1 and 0 <= soft < wanted:  # RLIM_INFINITY is negative on Linux.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,6 +1,5 @@
 """Writing that may block (a full pipe, a dead mount, a user's hook) without blocking the agent."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable
@@ -28,9 +27,3 @@ class Outlet:
                 self._chores.get()()
             except Exception as error:
                 self._on_error(error)
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    """Writes past Python's buffers, whose lock a blocked thread would hold against the interpreter's exit."""
-    while data:
-        data = data[os.write(descriptor, data) :]

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankcall.agent.outlet import write_all
 from rankcall.model.request import Logs, Stream
+from rankcall.wire.descriptors import write_all
 
 DESCRIPTORS: dict[Stream, int] = {"stdout": 1, "stderr": 2}
 REST_OF_LINE = 0.05  # An unbuffered print writes its newline apart; a prompt has none coming.

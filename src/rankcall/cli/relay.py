@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NoReturn
 
 import rankcall
-from rankcall.agent.outlet import write_all
 from rankcall.model.finding import Refusal, Report
 from rankcall.record import folder, history
 from rankcall.starters import protocol
 from rankcall.starters.command import rankcall_command
 from rankcall.starters.protocol import Ended, Orders, Ready
+from rankcall.wire.descriptors import write_all
 
 
 def main(mark: str) -> NoReturn:

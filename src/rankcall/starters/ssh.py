@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import ipaddress
-import os
-import resource
 import secrets
 import signal
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +19,7 @@ from rankcall.model.setting import Setting
 from rankcall.starters import failures
 from rankcall.starters.connection import Connection
 from rankcall.starters.protocol import Orders
+from rankcall.wire.descriptors import allow_files, write_all
 from rankcall.wire.handshake import TOKEN
 
 NOTICE_AFTER = 4.0
@@ -47,7 +46,7 @@ class SshStart:
 
     async def run(self, arguments: Sequence[str], run_dir: str) -> Outcome | None:
         """None if a signal came before the agents were started. Raises Refusal if a host cannot be."""
-        _allow_files(len(self._connections))
+        allow_files(8 * len(self._connections) + 256)  # Each connection holds three pipes.
         for number in {signal.SIGINT, signal.SIGTERM, *(signal.Signals[name] for name in self._request.signals)}:
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                 self._loop.add_signal_handler(number, self._pass_on, number)
@@ -171,12 +170,4 @@ def _is_loopback(address: str) -> bool:
 
 def _write(descriptor: int, data: bytes) -> None:
     with contextlib.suppress(OSError):  # A closed screen loses the output, and never stops the job.
-        while data:
-            data = data[os.write(descriptor, data) :]
-
-
-def _allow_files(hosts: int) -> None:
-    """Each connection holds three pipes, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := 8 * hosts + 256):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+        write_all(descriptor, data)

@@ -1,1 +1,1 @@
-"""Framed, typed and versioned messages between agents, and their authentication."""
+"""Framed, typed and versioned messages between agents, their authentication, and the I/O beneath them."""
