@@ -40,7 +40,7 @@ FAULTS = {
     "both-rank-zero": r"(?i)duplicate|same (?:node.)?rank",
     "own-name-is-loopback": r"127\.0\.1\.1",
     "only-main-port-open": r"(?i)timed out connecting|connect timeout",
-    "small-shm-overflows": r"(?i)shared memory|shm",
+    "small-shm-overflows": r"(?i)shared memory|No space left",
     "rank-raises": r"KeyError",
     "rank-segfaults": r"SIGSEGV",
     "gather-on-main-only": r"(?i)mismatch between collectives",
@@ -49,10 +49,11 @@ FAULTS = {
     "rank-returns-early": r"Ranks? 1 failed to pass",
     "rank-stuck": r"Ranks? 2 failed to pass",
 }
-# Where each names a rank: rankcall in a finding's first line, the others as torchelastic's root cause or in a message
-# of the debug wrapper. One right rank among wrong ones earns the credit.
+# Where each names a rank: rankcall first in a finding's summary or rows, the others as torchelastic's root cause or in
+# a message of the debug wrapper. One right rank among wrong ones earns the credit.
 BLAMES = [
     r"(?m)^(?:error|warning)\[.*?\]: \D*(\d+)",
+    r"(?m)^(?:error|warning)\[.*\n+  rank (\d+)",
     r"Root Cause[^=]*?rank\s+: (\d+)",
     r"Ranks? (\d+) failed to pass",
     r"Rank (\d+) is running collective",
