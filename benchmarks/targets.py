@@ -2,7 +2,7 @@
 
     python benchmarks/targets.py
 
-It needs root and an otherwise idle machine, and takes about 30 minutes on two cores.
+It needs root and an otherwise idle machine, and takes about 25 minutes on two cores.
 """
 
 import subprocess
