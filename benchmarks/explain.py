@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-LEAST_RATE, MOST_MEMORY = 50, 200  # MB/s and MB.
+LEAST_RATE, MAX_MEMORY = 50, 200  # MB/s and MB.
 GREP = ["grep", "-ciE", "error|timeout|traceback|killed"]
 CAUSE = (
     '[rank5]: Traceback (most recent call last):\n[rank5]:   File "/home/user/train.py", line 88, in <module>\n'
@@ -87,7 +87,7 @@ def main() -> int:
             cause = json.loads(output)["findings"][0]["summary"]
             figures = f"{size:>6.0f}{size / seconds:>8.0f}{memory:>9.0f}{size / peer:>11.0f}{seconds / peer:>12.1f}"
             print(f"{line.__name__:<15}{figures}  {cause}", flush=True)
-            passed &= size / seconds >= LEAST_RATE and memory < MOST_MEMORY and "rank 5" in cause and "labels" in cause
+            passed &= size / seconds >= LEAST_RATE and memory < MAX_MEMORY and "rank 5" in cause and "labels" in cause
     return 0 if passed else 1
 
 

@@ -50,7 +50,7 @@ def resident(command: list[str]) -> dict[str, float]:
         time.sleep(2)
         processes = {"launcher": (top := psutil.Process(launcher.pid))}
         for child in top.children():
-            processes |= {name: child for name in ("guardian", "store") if f"{name}.py" in " ".join(child.cmdline())}
+            processes |= {name: child for name in ("reaper", "store") if f"{name}.py" in " ".join(child.cmdline())}
         sizes = {name: process.memory_info().rss / 1e6 for name, process in processes.items()}
         launcher.terminate()
     return sizes
@@ -62,7 +62,7 @@ def memory(folder: Path) -> bool:
     torchrun = resident([*TWO_RANKS, str(script)])["launcher"]
     figure = (
         f"agent {ours['launcher']:.0f} MB, torchrun {torchrun:.0f} MB, ratio {ours['launcher'] / torchrun:.2f}; "
-        f"guardian {ours['guardian']:.0f} MB; store, on the main node only, {ours['store']:.0f} MB"
+        f"reaper {ours['reaper']:.0f} MB; store, on the main node only, {ours['store']:.0f} MB"
     )
     return verdict(figure, ours["launcher"] <= torchrun / 4)
 

@@ -26,16 +26,16 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import rankcall.collect.logs.sources
-import rankcall.diagnose.logs  # noqa: F401 - `explain` imports these late, which would count as its cost.
-from rankcall.agent import probe_messages
+import rankcall.logs.parse.inputs
+import rankcall.logs.rules  # noqa: F401 - `explain` imports these late, which would count as its cost.
+from rankcall.agent.monitor import messages as probe_messages
 from rankcall.cli import explain
-from rankcall.config.accelerate_file import add_config, find_config
 from rankcall.config.flags import dialects
-from rankcall.config.forwarded import read_env_file
-from rankcall.config.given import Given, from_variable
-from rankcall.config.hostfile import read_hostfile
+from rankcall.config.resolve.ssh_env import read_env_file
 from rankcall.config.schedulers import slurm
+from rankcall.config.settings import Given, from_variable
+from rankcall.config.sources.accelerate_file import add_config, find_config
+from rankcall.config.sources.hostfile import read_hostfile
 from rankcall.model.calls import Frame
 from rankcall.model.finding import Refusal
 from rankcall.model.ranks import RankView
@@ -44,9 +44,9 @@ from rankcall.model.setting import Setting
 from rankcall.wire import link, messages
 
 MEMORY_CAP = 512 << 20  # Of address space, above what the process has before it reads the input.
-MOST_GROWTH = 25
+MAX_GROWTH = 25
 SLOWEST_REFUSAL = 5.0  # CPU seconds.
-PATIENCE = 60  # CPU seconds after which a measurement is killed.
+TIMEOUT = 60  # CPU seconds after which a measurement is killed.
 
 Work = Callable[[], object]
 
@@ -199,7 +199,7 @@ def measure(name: str, size: int | None) -> tuple[float, str]:
         work = GROWTH[name][1](size) if size else PAST[name][0]()
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + MEMORY_CAP,) * 2)
-        resource.setrlimit(resource.RLIMIT_CPU, (PATIENCE,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (TIMEOUT,) * 2)
         first = timed(work)  # It also pays for imports and caches.
         if not size:
             return first
@@ -232,7 +232,7 @@ def apart(name: str, size: int | None = None) -> tuple[float, str]:
 def grows_linearly(name: str) -> bool:
     size = GROWTH[name][0]
     (usual, _), (tenfold, said) = apart(name, size), apart(name, 10 * size)
-    good = tenfold <= MOST_GROWTH * usual and not said
+    good = tenfold <= MAX_GROWTH * usual and not said
     figures = f"{size:>9,}{1000 * usual:>10.1f}{1000 * tenfold:>10.1f}{tenfold / usual:>8.1f}"
     print(f"{name:<32}{figures}  {'' if good else f'FAILED {said}'}".rstrip(), flush=True)
     return good

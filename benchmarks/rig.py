@@ -10,7 +10,7 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would hand its SIG_IGN to the launchers.
 
-from lab import cluster, judge, scenarios, trial  # noqa: E402
+from support.lab import cluster, judge, scenarios, trial  # noqa: E402
 
 __all__ = ["cluster", "judge", "scenarios", "trial", "verdict"]
 

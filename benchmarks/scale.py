@@ -16,11 +16,11 @@ from pathlib import Path
 import psutil
 from rig import cluster, verdict
 
-from rankcall.coordinator.driver import size_collector
-from rankcall.coordinator.referee import Referee
-from rankcall.model.calls import Call, Frame, GroupView, Strand
+from rankcall.coordinator.driver import raise_gc_threshold
+from rankcall.coordinator.supervisor import Supervisor
+from rankcall.model.calls import Call, Frame, GroupView, ThreadView
 from rankcall.model.plan import Member, Plan
-from rankcall.model.ranks import Pulse, RankView
+from rankcall.model.ranks import Progress, RankView
 from rankcall.report.terminal import render
 from rankcall.wire import link, messages
 
@@ -66,21 +66,21 @@ def hung_view(rank: int, world: int) -> RankView:
     earlier = [Call(op="all_reduce", number=n, done=True, inputs=((4096,),), dtype="Float") for n in (1202, 1203)]
     calls = [*earlier, Call(op=op, number=1204, inputs=shapes, dtype="Float" if shapes else "", stack=stack)]
     group = GroupView(name="0", backend="gloo", members=((0, world, 1),), issued=1204, calls=calls)
-    thread = Strand(name="MainThread", stack=stack, inside=op, blocked=True)
+    thread = ThreadView(name="MainThread", stack=stack, inside=op, blocked=True)
     return RankView(rank=rank, host=f"gpu-{rank // PER_NODE}", groups=[group], threads=[thread], stack=stack, moves=7)
 
 
 def simulate(world: int) -> tuple[float, float, int, messages.Stop]:
-    """Feeds a referee each node's bytes. Returns the time for one beat of all nodes and for the deciding look."""
+    """Feeds a supervisor each node's bytes. Returns the time for one beat of all nodes and for the deciding look."""
     members = [Member(f"gpu-{node}", node * PER_NODE, PER_NODE) for node in range(world // PER_NODE)]
-    size_collector(world)
-    referee = Referee(Plan(run_id="", members=members, main_port=1), 0, range(len(members)), 0, str, linger=0)
-    beats = [link.pack(messages.Beat(0, [Pulse(rank, 7, True) for rank in member.ranks])) for member in members]
+    raise_gc_threshold(world)
+    supervisor = Supervisor(Plan(run_id="", members=members, main_port=1), 0, range(len(members)), 0, str, linger=0)
+    beats = [link.pack(messages.Beat(0, [Progress(rank, 7, True) for rank in member.ranks])) for member in members]
     for tick in range(1, 100):
         now, began = tick / 10, time.process_time()
         for node, beat in enumerate(beats):
-            referee.heard(node, link.unpack(beat[4:]), now)
-        sends = referee.tick(now)
+            supervisor.heard(node, link.unpack(beat[4:]), now)
+        sends = supervisor.tick(now)
         beat_time = time.process_time() - began
         answers = [
             (node, link.pack(messages.Views(look.number, [hung_view(rank, world) for rank in members[node].ranks])))
@@ -89,7 +89,7 @@ def simulate(world: int) -> tuple[float, float, int, messages.Stop]:
         ]
         began = time.process_time()
         for node, answer in answers:
-            for _, message in referee.heard(node, link.unpack(answer[4:]), now):
+            for _, message in supervisor.heard(node, link.unpack(answer[4:]), now):
                 if isinstance(message, messages.Stop):
                     return beat_time, time.process_time() - began, sum(len(each) for _, each in answers), message
     raise AssertionError("no verdict")

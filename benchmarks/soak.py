@@ -32,8 +32,8 @@ import psutil
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-from lab import judge, trial  # noqa: E402
-from lab.cluster import Cluster, cluster, ip  # noqa: E402
+from support.lab import judge, trial  # noqa: E402
+from support.lab.cluster import Cluster, cluster, ip  # noqa: E402
 
 # How often each function of soak_jobs.py runs: the cheap ones most.
 KINDS = {

@@ -17,11 +17,12 @@ from pathlib import Path
 
 import psutil
 import rig  # First: it puts tests/ on the path.
-from hangs.scenes import job, rank
 
-from rankcall.agent.probes import BOOT
+from rankcall.agent.monitor.hub import BOOT
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.model.request import Policy
+
+from support.hangs.snapshots import job, rank
 
 PRELUDE = """
 import os, pathlib, queue, time, torch, torch.distributed as dist
@@ -186,12 +187,12 @@ def start(_: argparse.Namespace) -> Iterator[bool]:
 def scale(_: argparse.Namespace) -> Iterator[bool]:
     world = 16_384
     for name, culprit in {"a mismatch": {"op": "all_gather"}, "a stuck rank": {}}.items():
-        pulses, scene = job(*(rank(n, world, **(culprit if n == 77 else {"op": "barrier"})) for n in range(world)))
+        pulses, snapshot = job(*(rank(n, world, **(culprit if n == 77 else {"op": "barrier"})) for n in range(world)))
         watchdog = Watchdog(Policy(hang_timeout=2))
         watchdog.heard(pulses, 0)
-        watchdog.judge(scene, 1.5)
+        watchdog.judge(snapshot, 1.5)
         began = time.perf_counter()
-        [cause] = watchdog.judge(scene, 2)
+        [cause] = watchdog.judge(snapshot, 2)
         seconds = time.perf_counter() - began
         figure = f"the verdict on {name} among {world:,} ranks takes {seconds:.2f} s (at most 1 s)"
         yield rig.verdict(figure, seconds <= 1 and cause.ranks == [77])

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from lab.cluster import cluster
-from launching import Bench
+
+from support.lab.cluster import cluster
+from support.launching import Bench
 
 # Tests run the `rankcall`, `torchrun` and `python` of the environment that runs pytest.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -4,7 +4,7 @@ from rankcall.train.data.dispatch import DataLoaderDispatcher
 from rankcall.train.data.loader import DataLoaderShard
 from rankcall.train.data.prepare import prepare_data_loader, skip_first_batches
 from rankcall.train.data.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
-from rankcall.train.refused import missing_names
+from rankcall.train.unsupported import missing_names
 
 __all__ = [
     "BatchSamplerShard",

@@ -1,7 +1,7 @@
 """Stands for `accelerate.optimizer`."""
 
 from rankcall.train.optimizer import AcceleratedOptimizer
-from rankcall.train.refused import missing_names
+from rankcall.train.unsupported import missing_names
 
 __all__ = ["AcceleratedOptimizer"]
 __getattr__ = missing_names(__name__)

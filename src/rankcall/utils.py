@@ -53,7 +53,6 @@ from rankcall.train.nested import (
 )
 from rankcall.train.output import tqdm
 from rankcall.train.precision import convert_outputs_to_fp32
-from rankcall.train.refused import missing_names
 from rankcall.train.seeds import set_seed, synchronize_rng_state, synchronize_rng_states
 from rankcall.train.settings.deepspeed import DeepSpeedPlugin, DummyOptim, DummyScheduler, HfDeepSpeedConfig
 from rankcall.train.settings.enums import (
@@ -78,6 +77,7 @@ from rankcall.train.settings.options import (
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
+from rankcall.train.unsupported import missing_names
 
 __all__ = [
     "AORecipeKwargs",

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import atheris
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
 with atheris.instrument_imports(include=["rankcall"]):
     import targets
 
-    import rankcall.collect.logs.sources  # Commands import these late, when they would not be instrumented.
-    import rankcall.config.document
-    import rankcall.diagnose.logs  # noqa: F401
+    import rankcall.config.sources.yaml_file
+    import rankcall.logs.parse.inputs  # Commands import these late, when they would not be instrumented.
+    import rankcall.logs.rules  # noqa: F401
 
 FLAGS = ["-max_total_time=40", "-timeout=10", "-rss_limit_mb=1024", "-max_len=8192", "-print_final_stats=1"]
 # Coverage cannot see into a regular expression or into msgspec, so chance alone would seldom write these.

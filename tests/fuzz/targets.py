@@ -15,29 +15,29 @@ from typing import NamedTuple
 
 import msgspec
 
-from rankcall.agent import probe_messages
+from rankcall.agent.monitor import messages as probe_messages
 from rankcall.cli import explain
-from rankcall.collect.logs import plain
-from rankcall.collect.process_stacks import parse_dump
-from rankcall.config.forwarded import read_env_file
-from rankcall.config.given import Given, from_variable
-from rankcall.config.hostfile import read_hostfile, select
+from rankcall.collect.process.stacks import parse_dump
 from rankcall.config.reader import read_request
+from rankcall.config.resolve.ssh_env import read_env_file
 from rankcall.config.schedulers import slurm
-from rankcall.coordinator.referee import Referee
-from rankcall.coordinator.roll import Roll
-from rankcall.model.calls import Call, Frame, GroupView, Strand
+from rankcall.config.settings import Given, from_variable
+from rankcall.config.sources.hostfile import read_hostfile, select
+from rankcall.coordinator.roll_call import RollCallState
+from rankcall.coordinator.supervisor import Supervisor
+from rankcall.logs.parse import safe_pickle
+from rankcall.model.calls import Call, Frame, GroupView, ThreadView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Severity
 from rankcall.model.plan import Member, Plan
-from rankcall.model.ranks import Ending, Pulse, Raised, RankView
+from rankcall.model.ranks import Ending, Progress, Raised, RankView
+from rankcall.model.rendezvous import NodeInfo
 from rankcall.model.request import Shape
-from rankcall.model.roll import Card
 from rankcall.model.setting import Origin, Setting
 from rankcall.report import terminal
 from rankcall.wire import link, messages
 
-TESTS = Path(__file__).parent.parent
+from support import DATA
 
 
 class Target(NamedTuple):
@@ -56,7 +56,7 @@ def saved(data, name):
 
 
 def files(*patterns):
-    return lambda: [path.read_bytes() for pattern in patterns for path in sorted(TESTS.glob(pattern))]
+    return lambda: [path.read_bytes() for pattern in patterns for path in sorted(DATA.glob(pattern))]
 
 
 def assert_harmless(text):
@@ -72,26 +72,26 @@ def may_be_refused():
         assert_harmless(terminal.render(refusal.finding))
 
 
-def card(node):
+def info(node):
     shape = Shape(nodes=Setting(2), node_rank=Setting(node), ranks=Setting(1), main_port=Setting(29500))
-    return Card(nonce=str(node), host=f"n{node}", shape=shape)
+    return NodeInfo(nonce=str(node), host=f"n{node}", shape=shape)
 
 
 def wire(data):
-    """A message from node 1, as the main node's roll call and referee would hear it."""
+    """A message from node 1, as the main node's roll call and supervisor would hear it."""
     try:
         message = link.unpack(data)
     except link.Garbled:
         return
     if isinstance(message, messages.Hello | messages.Ask):
-        roll = Roll(card(0), run_id="run", key="key", main_port=29500, control_port=1)
-        roll.asked(message.card, 0)
-        sends = [*roll.joined(1, message.card, "198.51.100.1", 0), *roll.tick(1), *roll.tick(9)]
+        roll = RollCallState(info(0), run_id="run", key="key", main_port=29500, control_port=1)
+        roll.asked(message.info, 0)
+        sends = [*roll.joined(1, message.info, "198.51.100.1", 0), *roll.tick(1), *roll.tick(9)]
     else:
         plan = Plan(run_id="run", members=[Member("n0", 0, 1), Member("n1", 1, 1)], main_port=1)
-        referee = Referee(plan, 0, range(2), 0, describe=str, linger=1)
-        sends = [*referee.heard(0, messages.Failing(0, 0), 0), *referee.tick(1), *referee.heard(1, message, 1)]
-        sends += [*referee.tick(3), *referee.tick(9)]
+        supervisor = Supervisor(plan, 0, range(2), 0, describe=str, linger=1)
+        sends = [*supervisor.heard(0, messages.Failing(0, 0), 0), *supervisor.tick(1), *supervisor.heard(1, message, 1)]
+        sends += [*supervisor.tick(3), *supervisor.tick(9)]
     for _, answer in sends:
         if answer:
             link.unpack(link.pack(answer)[4:])  # What one node sent must not cut the others' links.
@@ -102,7 +102,7 @@ def evidence():
     call = Call(op="all_reduce", number=4, inputs=((2, 3),), dtype="Float", stack=stack)
     return {
         "groups": [GroupView(name="0", backend="gloo", members=((0, 2, 1),), issued=4, calls=[call])],
-        "threads": [Strand(name="MainThread", stack=stack, inside="all_reduce", blocked=True, transfer=(0, 0))],
+        "threads": [ThreadView(name="MainThread", stack=stack, inside="all_reduce", blocked=True, transfer=(0, 0))],
         "raised": Raised("KeyError", "'labels'"),
     }
 
@@ -111,7 +111,7 @@ def wire_seeds():
     finding = Finding(code=Code.RANK_STUCK, severity=Severity.WARNING, summary="rank 1 is idle", fix="Look.", ranks=[1])
     view = RankView(rank=1, host="n1", ending=Ending(1), **evidence())
     seeds = [
-        messages.Hello(card(1)), messages.Beat(0, [Pulse(1, 5, True)]), messages.Notice([finding]),
+        messages.Hello(info(1)), messages.Beat(0, [Progress(1, 5, True)]), messages.Notice([finding]),
         messages.Views(1, [view]), messages.Finished(0, [view]), messages.Leaving(finding), messages.Failing(0, 1),
         messages.Parcel(0, 1, b"x"), messages.Ready(1), messages.Status("x"),
     ]  # fmt: skip
@@ -127,7 +127,7 @@ def probe_lines(data):
 
 
 def probe_seeds():
-    seeds = [probe_messages.Hello(7, 0, 2, 0, "29500"), probe_messages.Pulse(3), probe_messages.View(**evidence())]
+    seeds = [probe_messages.Hello(7, 0, 2, 0, "29500"), probe_messages.Progress(3), probe_messages.View(**evidence())]
     return [*map(msgspec.json.encode, seeds)]
 
 
@@ -211,7 +211,7 @@ def dump_seeds():
     seeds = []
     for packed in files("logs/dumps/*/trace_0.gz")():
         data = gzip.decompress(packed)
-        content = plain.loads(data) if data.startswith(b"\x80") else json.loads(data)
+        content = safe_pickle.loads(data) if data.startswith(b"\x80") else json.loads(data)
         content["entries"] = [{**entry, "frames": entry.get("frames", [])[:2]} for entry in content["entries"][-2:]]
         seeds += [json.dumps(content).encode(), pickle.dumps(content, 2)]
     return seeds

@@ -1,10 +1,11 @@
 """The fuzzer's targets without the fuzzer: on their seeds, and on each input that once broke a parser."""
 
 import pytest
-from fuzz.targets import TARGETS
 
 from rankcall.config.schedulers import slurm
 from rankcall.config.values import BadValue
+
+from fuzz.targets import TARGETS
 
 FRAME = b'Stack (most recent call first):\n  File "%s", line %s in f\n'
 FSDP = b'distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_transformer_layer_cls_to_wrap: "%s"\n'

@@ -7,8 +7,8 @@ from functools import partial
 
 import msgspec
 
-from rankcall.agent.outlet import Outlet
-from rankcall.diagnose import launchers
+from rankcall.agent.background_writer import BackgroundWriter
+from rankcall.diagnose import agent_faults
 from rankcall.model.codes import Code
 from rankcall.model.finding import Attempt, Check, Finding, Outcome, Report, Severity
 from rankcall.model.secrets import redact, redact_all
@@ -16,10 +16,10 @@ from rankcall.record.folder import Presence, RunFolder
 from rankcall.report import json, terminal
 from rankcall.wire.descriptors import write_all
 
-MOST_NOTICES = 300  # Past this the oldest go, but for the first few: those are the config's and preflight's.
+MAX_NOTICES = 300  # Past this the oldest go, but for the first few: those are the config's and preflight's.
 FIRST_KEPT = 50
-HOOK_PATIENCE = 30.0
-DISK_PATIENCE = 5.0
+HOOK_TIMEOUT = 30.0
+DISK_TIMEOUT = 5.0
 STDERR = 2
 
 
@@ -36,8 +36,8 @@ class Journal:
         self._attempts: list[Attempt] = []
         self._outcome: Outcome = "running"
         self._disk_failed = False
-        self._screen, self._disk = Outlet(), Outlet(self._disk_trouble)
-        self._hook = Outlet(self._hook_trouble) if on_finding else None
+        self._screen, self._disk = BackgroundWriter(), BackgroundWriter(self._disk_trouble)
+        self._hook = BackgroundWriter(self._hook_trouble) if on_finding else None
 
     @property
     def notices(self) -> list[Finding]:
@@ -77,7 +77,7 @@ class Journal:
                 continue
             shown_early = self._notices.pop(self._early.pop(_subject(finding), None), None)
             self._notices[finding.key] = finding
-            if len(self._notices) > MOST_NOTICES:
+            if len(self._notices) > MAX_NOTICES:
                 del self._notices[list(self._notices)[FIRST_KEPT]]
             if not shown_early:
                 self._print(self._render(finding))
@@ -119,9 +119,9 @@ class Journal:
         self._outcome = "failed" if self.cause else "ok"
         self._save()
         self._disk.put(partial(self.folder.announce, None))
-        self._disk.drain(DISK_PATIENCE)
+        self._disk.drain(DISK_TIMEOUT)
         if self._hook:
-            self._hook.drain(HOOK_PATIENCE)
+            self._hook.drain(HOOK_TIMEOUT)
         if self.cause and show_cause:
             if not self._disk_failed:
                 self._print("\n")
@@ -134,7 +134,7 @@ class Journal:
         self._disk.put(partial(self.folder.write, "report.json", content))
         if hook and self._hook and self._on_finding:
             command = self._on_finding  # The user's own shell command; the report reaches it as data only.
-            run = partial(subprocess.run, command, shell=True, check=True, stdout=STDERR, timeout=HOOK_PATIENCE)
+            run = partial(subprocess.run, command, shell=True, check=True, stdout=STDERR, timeout=HOOK_TIMEOUT)
             self._hook.put(partial(run, input=content))
 
     def _render(self, finding: Finding) -> str:
@@ -147,14 +147,14 @@ class Journal:
         if not self._disk_failed:
             self._disk_failed = True
             summary = f"the run folder {self.folder.path} cannot be written; the job goes on"
-            self._warn_on_screen(launchers.degraded(summary, str(error), fix="Choose another with --run_dir."))
+            self._warn_on_screen(agent_faults.degraded(summary, str(error), fix="Choose another with --run_dir."))
 
     def _hook_trouble(self, error: Exception) -> None:
         # The exception's own text quotes the command, which may hold a webhook's secret address.
         how = (
             f"exited with {error.returncode}" if isinstance(error, subprocess.CalledProcessError) else "did not finish"
         )
-        self._warn_on_screen(launchers.degraded(f"the on_finding command {how}", fix="Try it on a report.json."))
+        self._warn_on_screen(agent_faults.degraded(f"the on_finding command {how}", fix="Try it on a report.json."))
 
     def _warn_on_screen(self, finding: Finding) -> None:
         if finding.code not in self.ignore:

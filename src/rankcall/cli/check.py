@@ -1,10 +1,10 @@
 """`rankcall check`: the roll call and preflight, without a script."""
 
-from rankcall.agent.launcher import Launcher
+from rankcall.agent.node import Launcher
 from rankcall.cli.launch import start
-from rankcall.config.assignment import prints_results
-from rankcall.diagnose.checklist import fails_check
-from rankcall.diagnose.paths import is_broken_path
+from rankcall.config.sources.ssh_assignment import prints_results
+from rankcall.diagnose.host.checklist import fails_check
+from rankcall.diagnose.network.in_use import is_broken_path
 from rankcall.model.finding import Finding
 from rankcall.report.checks import table
 

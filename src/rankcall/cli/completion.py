@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from rankcall.cli.main import COMMANDS, SYNONYMS
+from rankcall.cli.commands import COMMANDS, SYNONYMS
 from rankcall.config.flags import dialects
 from rankcall.model.codes import Code
 

@@ -5,17 +5,17 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rankcall.collect.devices import count_devices
+from rankcall.collect.gpu.count import count_devices
 from rankcall.config import values
-from rankcall.config.accelerate_file import add_config, default_path, read_config
-from rankcall.config.command_line import read_flags
-from rankcall.config.complaints import conflict, invalid, quoted
-from rankcall.config.counts import share_out
+from rankcall.config.errors import conflict, invalid, quoted
 from rankcall.config.flags import accelerate, dialects
-from rankcall.config.flags.row import Flag
-from rankcall.config.given import Entry, Given
-from rankcall.config.interpreter import choose_python
-from rankcall.config.strategy import Strategy, choose_strategy
+from rankcall.config.flags.flag import Flag
+from rankcall.config.resolve.interpreter import choose_python
+from rankcall.config.resolve.rank_count import share_out
+from rankcall.config.resolve.strategy import Strategy, choose_strategy
+from rankcall.config.settings import Entry, Given
+from rankcall.config.sources.accelerate_file import add_config, default_path, read_config
+from rankcall.config.sources.command_line import read_flags
 from rankcall.config.writer import config_document, write_config
 from rankcall.model.finding import Refusal
 from rankcall.model.setting import Origin, Setting

@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from rankcall.config.rank import rank_command, rank_environment
+from rankcall.config.rank_env import rank_command, rank_environment
 from rankcall.model.plan import Member, Plan, Seat
 from rankcall.model.request import Elastic, OverSsh, Request, UnderSrun
 from rankcall.model.secrets import redact_arguments, redact_variable

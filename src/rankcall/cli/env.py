@@ -12,15 +12,15 @@ from fnmatch import fnmatchcase
 import psutil
 
 import rankcall
-from rankcall.collect.devices import ask_python
-from rankcall.collect.gpus import query_gpus
-from rankcall.config.accelerate_file import find_config
-from rankcall.config.command_line import read_flags
-from rankcall.config.complaints import invalid, quoted
+from rankcall.collect.gpu.count import ask_python
+from rankcall.collect.gpu.query import query_gpus
+from rankcall.config.errors import invalid, quoted
 from rankcall.config.flags import dialects
-from rankcall.config.forwarded import NEEDED
-from rankcall.config.given import Given
-from rankcall.config.interpreter import choose_python
+from rankcall.config.resolve.interpreter import choose_python
+from rankcall.config.resolve.ssh_env import NEEDED
+from rankcall.config.settings import Given
+from rankcall.config.sources.accelerate_file import find_config
+from rankcall.config.sources.command_line import read_flags
 from rankcall.model.secrets import redact, redact_variable
 from rankcall.report.terminal import harmless
 

@@ -14,7 +14,7 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Report
 from rankcall.model.measurements import Measurements
 from rankcall.model.plan import Plan
-from rankcall.model.ranks import Scene
+from rankcall.model.ranks import JobSnapshot
 from rankcall.model.secrets import redact_all
 from rankcall.record import folder
 from rankcall.report import json, terminal
@@ -26,7 +26,7 @@ REPORT = "report.json"
 class Explained(NamedTuple):
     title: str
     report: Report
-    scene: Scene | None = None
+    snapshot: JobSnapshot | None = None
     plan: Plan | None = None
     measurements: Measurements | None = None
 
@@ -103,7 +103,7 @@ def _run_folder(names: Sequence[str]) -> Explained | None:
     return Explained(
         f"run {words.listing(names, 3)}",
         report,
-        next(filter(None, (folder.load(side, "scene.json", Scene) for side in sides)), None),
+        next(filter(None, (folder.load(side, "scene.json", JobSnapshot) for side in sides)), None),
         next(filter(None, (folder.load(side, "plan.json", Plan) for side in sides)), None),
         next(filter(None, (folder.load(side, measurements.FILE, Measurements) for side in sides)), None),
     )
@@ -111,12 +111,12 @@ def _run_folder(names: Sequence[str]) -> Explained | None:
 
 def _logs(names: Sequence[str]) -> Explained:
     # Compiling the patterns takes a moment, which a code's page need not wait for.
-    from rankcall.collect.logs import sources
-    from rankcall.diagnose.logs import judge
+    from rankcall.logs.parse import inputs
+    from rankcall.logs.rules import judge
 
-    material = sources.read(names)
-    report, scene = judge(material.transcript, material.recorded)
-    return Explained(words.listing(["standard input" if name == "-" else name for name in names], 3), report, scene)
+    material = inputs.read(names)
+    report, snapshot = judge(material.parsed, material.recorded)
+    return Explained(words.listing(["standard input" if name == "-" else name for name in names], 3), report, snapshot)
 
 
 def _text(report: Report, title: str) -> str:
@@ -143,8 +143,8 @@ def _write(text: str) -> None:
 def _save_page(explained: Explained, path: Path) -> None:
     from rankcall.report import html  # jinja2 is loaded only for a page.
 
-    title, report, scene, plan, measured = explained
-    page = html.render(report, title, scene=scene, plan=plan, measurements=measured, environ=os.environ)
+    title, report, snapshot, plan, measured = explained
+    page = html.render(report, title, snapshot=snapshot, plan=plan, measurements=measured, environ=os.environ)
     try:
         path.write_text(page, "utf-8")
     except OSError as error:

@@ -3,15 +3,15 @@
 import os
 from functools import partial
 
-from rankcall.agent import life
-from rankcall.agent.launcher import train
+from rankcall.agent import main
+from rankcall.agent.node import train
 from rankcall.config.reader import peek_run_dir, read_request
 from rankcall.model.finding import Refusal
 from rankcall.model.request import Dialect, Options
 from rankcall.record.folder import REFUSED
 
 
-def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: str | None = None) -> int:
+def start(dialect: Dialect, argv: list[str], work: main.Work = train, command: str | None = None) -> int:
     """`command` names one that takes the flags of `launch` and needs no script, such as `check`."""
     environ = dict(os.environ)
     try:
@@ -20,7 +20,7 @@ def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: s
         )
     except Refusal as refusal:
         options = Options(run_dir=peek_run_dir(argv, environ), on_finding=environ.get("RANKCALL_ON_FINDING"))
-        journal = life.open_journal(options, environ, REFUSED, argv)
+        journal = main.open_journal(options, environ, REFUSED, argv)
         journal.fail(refusal.finding)
         journal.close()
         return refusal.status
@@ -33,11 +33,11 @@ def start(dialect: Dialect, argv: list[str], work: life.Work = train, command: s
 
         words = ["accelerate", "launch"] if dialect == "accelerate" else [command or dialect]
         return remote.start(request, [*words, *argv], environ)
-    return life.run(request, environ, work)
+    return main.run(request, environ, work)
 
 
 def _count_devices(python: str) -> int:
-    from rankcall.collect.devices import count_devices
+    from rankcall.collect.gpu.count import count_devices
 
     return count_devices(python, os.environ)
 

@@ -12,15 +12,15 @@ import shutil
 from pathlib import Path
 
 from rankcall.agent.journal import Journal
-from rankcall.agent.private_folder import private_folder
-from rankcall.cli.main import COMMANDS
+from rankcall.agent.tempdir import private_folder
+from rankcall.cli.commands import COMMANDS
 from rankcall.cli.watch import watch
-from rankcall.config.own import read_options
+from rankcall.config.resolve.options import read_options
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Report
 from rankcall.model.secrets import redact_arguments
 from rankcall.record.folder import load
-from rankcall.starters.command import rankcall_command
+from rankcall.remote.command import rankcall_command
 
 LAUNCHERS = ("accelerate", "accelerate-launch", "torchrun", "deepspeed")
 TOOLS = ("axolotl", "llamafactory-cli", "lmf", "trl", "swift", "tune")

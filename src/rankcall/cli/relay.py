@@ -13,9 +13,9 @@ from typing import NoReturn
 import rankcall
 from rankcall.model.finding import Refusal, Report
 from rankcall.record import folder, history
-from rankcall.starters import protocol
-from rankcall.starters.command import rankcall_command
-from rankcall.starters.protocol import Ended, Orders, Ready
+from rankcall.remote.command import rankcall_command
+from rankcall.remote.ssh import protocol
+from rankcall.remote.ssh.protocol import Ended, Orders, Ready
 from rankcall.wire.descriptors import write_all
 
 
@@ -46,7 +46,7 @@ def _run(orders: Orders) -> Ended:
     agent = subprocess.Popen(rankcall_command(orders.arguments), env=environ, stdin=subprocess.DEVNULL)
     threading.Thread(target=_pass_signals_on, args=(agent,), daemon=True).start()
     if (status := agent.wait()) < 0:
-        time.sleep(2)  # A killed agent's guardian writes the report.
+        time.sleep(2)  # A killed agent's reaper writes the report.
     with contextlib.suppress(Refusal):
         return Ended(status, next(filter(None, (folder.load(own, "report.json", Report) for own in reports)), None))
     return Ended(status, None)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from rankcall.agent.journal import Journal
-from rankcall.agent.life import open_journal
-from rankcall.diagnose import launchers
+from rankcall.agent.main import open_journal
+from rankcall.diagnose import agent_faults
 from rankcall.model.finding import Refusal
 from rankcall.model.request import Elastic, OverSsh, Request, UnderSrun
 from rankcall.model.words import counted, listing
@@ -19,7 +19,7 @@ def start(request: Request, arguments: Sequence[str], environ: Mapping[str, str]
     """`arguments` is this command line after `rankcall`, which each host reads again."""
     match request.start:
         case UnderSrun():
-            from rankcall.starters.srun import become_srun
+            from rankcall.remote.srun import become_srun
 
             become_srun(request.start, arguments, environ)
         case Elastic(command):
@@ -37,7 +37,7 @@ def start(request: Request, arguments: Sequence[str], environ: Mapping[str, str]
 
 
 async def _over_ssh(request: Request, how: OverSsh, arguments: Sequence[str], journal: Journal) -> int:
-    from rankcall.starters.ssh import SshStart
+    from rankcall.remote.ssh.start import SshStart
 
     journal.tell(f"starting {counted(len(how.hosts), 'host')} over ssh: {listing([host.name for host in how.hosts])}")
     ssh = SshStart(request, how, journal.note)
@@ -50,5 +50,5 @@ async def _over_ssh(request: Request, how: OverSsh, arguments: Sequence[str], jo
         journal.adopt(outcome.report)
         return outcome.status
     # Each agent takes itself for the interrupted one.
-    journal.fail(launchers.interrupted(socket.gethostname(), ssh.interrupt.result().name))
+    journal.fail(agent_faults.interrupted(socket.gethostname(), ssh.interrupt.result().name))
     return 128 + ssh.interrupt.result()

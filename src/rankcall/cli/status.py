@@ -13,7 +13,7 @@ from rankcall.record import history
 from rankcall.record.folder import Presence, load, presences
 from rankcall.report import terminal
 
-PATIENCE = 15.0
+TIMEOUT = 15.0
 
 
 def main(argv: list[str]) -> int:
@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
 
 def _ask(agent: Presence) -> str | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as desk:
-        desk.settimeout(PATIENCE)
+        desk.settimeout(TIMEOUT)
         desk.connect(agent.socket)
         return desk.makefile(errors="replace").read()
     return None

@@ -1,12 +1,12 @@
 """`rankcall test`: real collectives and a short training, with the flags and configs of `launch`."""
 
-from rankcall.agent.launcher import Launcher
-from rankcall.agent.selftest import SelfTest
+from rankcall.agent.node import Launcher
 from rankcall.cli.launch import start
-from rankcall.config.assignment import prints_results
+from rankcall.config.sources.ssh_assignment import prints_results
 from rankcall.model import measurements
 from rankcall.model.finding import Finding
 from rankcall.report.measurements import summary
+from rankcall.selftest.stages import SelfTest
 
 
 async def test(launcher: Launcher) -> Finding | None:

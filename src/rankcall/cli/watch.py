@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from rankcall.agent.journal import Journal
-from rankcall.agent.life import open_journal
-from rankcall.agent.watch import Watcher
-from rankcall.config.own import read_options
-from rankcall.diagnose import launchers
+from rankcall.agent.main import open_journal
+from rankcall.agent.watch.watcher import Watcher
+from rankcall.config.resolve.options import read_options
+from rankcall.diagnose import agent_faults
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
 from rankcall.model.request import Options
@@ -34,9 +34,9 @@ def watch(
     try:
         code = asyncio.run(watcher.run(command, {**environ, "RANKCALL_RUN_DIR": os.fspath(journal.folder.path)}))
         if not took_over(journal) and not watcher.attempts:
-            journal.note([launchers.nothing_watched(command[0])])
+            journal.note([agent_faults.nothing_watched(command[0])])
         if code:
-            journal.fail(launchers.failed_unexplained(watcher.host, command[0], code))
+            journal.fail(agent_faults.failed_unexplained(watcher.host, command[0], code))
         else:
             journal.retry(max(0, watcher.attempts - 1))  # Whatever went wrong, the command got over it.
         status = code if code >= 0 else 128 - code

@@ -7,25 +7,25 @@ from typing import Any, Literal
 from msgspec import structs
 
 from rankcall.config import values
-from rankcall.config.accelerate_file import add_config, find_config
-from rankcall.config.assignment import Assignment, find_assignment
-from rankcall.config.command_line import read_flags
-from rankcall.config.complaints import invalid
-from rankcall.config.counts import Count, count_ranks
-from rankcall.config.elastic import elastic_request
-from rankcall.config.exports import build_exports, older_names
-from rankcall.config.flags import dialects, own
-from rankcall.config.given import Given, from_variable
-from rankcall.config.interpreter import choose_python
-from rankcall.config.job import Job
-from rankcall.config.logs import read_logs
-from rankcall.config.own import options
-from rankcall.config.placement import place
-from rankcall.config.program import check_exists, read_program
+from rankcall.config.errors import invalid
+from rankcall.config.flags import dialects, rankcall
+from rankcall.config.resolve.elastic import elastic_request
+from rankcall.config.resolve.hosts import place
+from rankcall.config.resolve.ignored_settings import keep_cpu_ranks_in_step, warn_of_traps
+from rankcall.config.resolve.interpreter import choose_python
+from rankcall.config.resolve.job import Job
+from rankcall.config.resolve.logs import read_logs
+from rankcall.config.resolve.node_env import build_exports, older_names
+from rankcall.config.resolve.options import options
+from rankcall.config.resolve.program import check_exists, read_program
+from rankcall.config.resolve.rank_count import Count, count_ranks
+from rankcall.config.resolve.rendezvous import adopt_pet_variables, apply_rendezvous_options, build_shape
+from rankcall.config.resolve.strategy import Strategy, choose_strategy
 from rankcall.config.schedulers import kubeflow
-from rankcall.config.shape import adopt_pet_variables, apply_rendezvous_options, build_shape
-from rankcall.config.strategy import Strategy, choose_strategy
-from rankcall.config.traps import keep_cpu_ranks_in_step, warn_of_traps
+from rankcall.config.settings import Given, from_variable
+from rankcall.config.sources.accelerate_file import add_config, find_config
+from rankcall.config.sources.command_line import read_flags
+from rankcall.config.sources.ssh_assignment import Assignment, find_assignment
 from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT, USUAL_SIGNALS, Dialect, OverSsh, Program, Request, Shape
 from rankcall.model.setting import Setting
 
@@ -81,7 +81,7 @@ def _read_command(
     rest = read_flags(argv, groups, given, prog, abbreviations=dialect in ("torchrun", "deepspeed"))
     given.add_variables("RANKCALL_", dialects.rows(dialects.OWN), environ)
     if dialect == "launch":
-        given.add_variables("RANKCALL_", [own.HOSTS], environ)
+        given.add_variables("RANKCALL_", [rankcall.HOSTS], environ)
     if dialect == "torchrun" or (dialect == "launch" and kubeflow.is_elastic(environ)):
         given.add_variables("PET_", dialects.rows(dialects.TORCHRUN), environ)
     given.supply("shutdown_timeout", from_variable(environ, values.duration, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"))

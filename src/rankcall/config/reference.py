@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from rankcall.config import accelerate_file
 from rankcall.config.flags import dialects
-from rankcall.config.flags.row import Flag
-from rankcall.config.forwarded import NEEDED, PER_HOST
+from rankcall.config.flags.flag import Flag
+from rankcall.config.resolve.ssh_env import NEEDED, PER_HOST
+from rankcall.config.sources import accelerate_file
 
 _INTRODUCTION = """\
 # Reference: flags and keys

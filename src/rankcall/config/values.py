@@ -4,14 +4,14 @@ import math
 import re
 from collections.abc import Callable
 
-from rankcall.config.complaints import nearest, suggestion
+from rankcall.config.errors import nearest, suggestion
 from rankcall.model.codes import Code
-from rankcall.model.request import MOST_RANKS_PER_NODE as MOST_RANKS_PER_NODE
+from rankcall.model.request import MAX_RANKS_PER_NODE as MAX_RANKS_PER_NODE
 from rankcall.model.request import Stream
 
 Parser = Callable[[str], object]  # A result of None means "as if not given".
 
-MOST_NODES = 100_000
+MAX_NODES = 100_000
 LAST_PORT = 65535
 
 _BOOLEANS = {
@@ -74,9 +74,9 @@ def whole(least: int, most: int = 2**53) -> Callable[[str], int]:
 
 port = whole(0, LAST_PORT)
 count = whole(1)
-node_count = whole(1, MOST_NODES)
-node_rank = whole(0, MOST_NODES - 1)
-rank_count = whole(1, MOST_RANKS_PER_NODE)
+node_count = whole(1, MAX_NODES)
+node_rank = whole(0, MAX_NODES - 1)
+rank_count = whole(1, MAX_RANKS_PER_NODE)
 
 
 def unless(unset: str, parse: Parser) -> Parser:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import yaml
 
-from rankcall.config.accelerate_file import SECTIONS
-from rankcall.config.complaints import invalid
-from rankcall.config.given import Given
+from rankcall.config.errors import invalid
+from rankcall.config.settings import Given
+from rankcall.config.sources.accelerate_file import SECTIONS
 
 
 def config_document(given: Given, distributed_type: str, ranks: int) -> dict[str, object]:

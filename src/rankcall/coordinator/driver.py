@@ -1,4 +1,4 @@
-"""Connects the roll call and the referee to sockets and a clock."""
+"""Connects the roll call and the supervisor to sockets and a clock."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any
 
 from rankcall.coordinator.actions import EVERYONE, MAIN, Send
-from rankcall.coordinator.referee import Referee
-from rankcall.coordinator.roll import Roll
-from rankcall.model.ranks import Scene
-from rankcall.model.roll import Card
+from rankcall.coordinator.roll_call import RollCallState
+from rankcall.coordinator.supervisor import Supervisor
+from rankcall.model.ranks import JobSnapshot
+from rankcall.model.rendezvous import NodeInfo
 from rankcall.wire import handshake, sockets
 from rankcall.wire.background import Tasks
 from rankcall.wire.link import LARGEST_FIRST, Link, LocalLink
@@ -28,12 +28,12 @@ TICK = 0.1
 BEAT_EVERY = 1.0
 LATECOMERS = 3.0  # How long a failed roll call stays open, to tell nodes that were about to join.
 STORE_LINGER = 300.0  # As torchrun's exit barrier.
-MOST_PER_SECOND = 200  # Messages from one node. Beyond this it waits, and the others do not.
-MOST_UNIDENTIFIED = 1024
+MAX_PER_SECOND = 200  # Messages from one node. Beyond this it waits, and the others do not.
+MAX_UNIDENTIFIED = 1024
 
 
-def size_collector(world: int) -> None:
-    """A look makes some fifty objects for each rank, none in a cycle. Searching them would take most of its time."""
+def raise_gc_threshold(world: int) -> None:
+    """A snapshot makes some fifty objects for each rank, none in a cycle. Searching them takes most of the time."""
     gc.set_threshold(max(gc.get_threshold()[0], 50 * world))
 
 
@@ -41,20 +41,20 @@ class Coordinator:
     """Hosted by the main node's agent, which talks to it through `link`. The listener stays the agent's."""
 
     def __init__(
-        self, card: Card, listener: socket.socket, token: "Token | None", describe: Callable[[Scene], str]
+        self, info: NodeInfo, listener: socket.socket, token: "Token | None", describe: Callable[[JobSnapshot], str]
     ) -> None:
-        self._card, self._token, self._describe = card, token, describe
+        self._info, self._token, self._describe = info, token, describe
         self._key = os.urandom(16).hex()
-        several = card.shape.nodes.value > 1
+        several = info.shape.nodes.value > 1
         self.control = sockets.listen(0) if several else None
-        self._roll = Roll(
-            card,
+        self._roll = RollCallState(
+            info,
             run_id=os.urandom(8).hex(),
             key=self._key,
             main_port=sockets.port_of(listener),
             control_port=sockets.port_of(self.control) if self.control else 0,
         )
-        self._referee: Referee | None = None
+        self._supervisor: Supervisor | None = None
         self._tasks = Tasks()
         self._unidentified: dict[asyncio.Task[None], None] = {}
         self._numbers = itertools.count(MAIN + 1)
@@ -91,7 +91,7 @@ class Coordinator:
 
     def _receive(self, work: Coroutine[Any, Any, None]) -> None:
         """Strangers cannot use up our sockets: the oldest that has not said who it is makes room."""
-        if len(self._unidentified) >= MOST_UNIDENTIFIED + self._card.shape.nodes.value:
+        if len(self._unidentified) >= MAX_UNIDENTIFIED + self._info.shape.nodes.value:
             next(iter(self._unidentified)).cancel()
         task = self._tasks.start(work)
         self._unidentified[task] = None
@@ -101,9 +101,9 @@ class Coordinator:
         port, link = sockets.port_of(sock), None
         try:
             link = await handshake.answer(sock, peer, self._token)
-            self._admit(link, await asyncio.wait_for(link.receive(LARGEST_FIRST), handshake.PATIENCE), port)
+            self._admit(link, await asyncio.wait_for(link.receive(LARGEST_FIRST), handshake.TIMEOUT), port)
         except (ConnectionError, asyncio.TimeoutError) as error:
-            if port == self._card.shape.main_port.value:
+            if port == self._info.shape.main_port.value:
                 self._roll.sighted(f"Something at {peer} connected, but {str(error) or 'said nothing'}.")
         finally:
             if link and link not in self._places:
@@ -111,23 +111,23 @@ class Coordinator:
 
     def _admit(self, link: Link, first: Message, port: int) -> None:
         match first:
-            case Ask(card) if not self._referee and self._roll.asked(card, time.monotonic()):
-                link.send(Ask(self._card))
-            case Hello(card) if not self._referee and port == self._card.shape.main_port.value:
+            case Ask(info) if not self._supervisor and self._roll.asked(info, time.monotonic()):
+                link.send(Ask(self._info))
+            case Hello(info) if not self._supervisor and port == self._info.shape.main_port.value:
                 number = next(self._numbers)
                 self._seat(number, link)
-                sends = self._roll.joined(number, card, link.peer, time.monotonic())
+                sends = self._roll.joined(number, info, link.peer, time.monotonic())
                 seated = self._roll.seats(number)
                 self._carry_out(sends)
                 if seated:
                     self._tasks.start(self._listen(link))
                 else:
                     self._unseat(link)
-            case Rejoin(node, key) if self._referee and self._is_member(node, key):
+            case Rejoin(node, key) if self._supervisor and self._is_member(node, key):
                 if old := self._links.get(node):
                     self._unseat(old)
                 self._seat(node, link)
-                self._carry_out(self._referee.rejoined(node, time.monotonic()))
+                self._carry_out(self._supervisor.rejoined(node, time.monotonic()))
                 self._tasks.start(self._listen(link))
 
     def _is_member(self, node: int, key: str) -> bool:
@@ -139,21 +139,21 @@ class Coordinator:
             while link in self._places:
                 message = await link.receive()
                 now, place = time.monotonic(), self._places.get(link)
-                if place is not None and self._referee:
-                    self._carry_out(self._referee.heard(place, message, now))
+                if place is not None and self._supervisor:
+                    self._carry_out(self._supervisor.heard(place, message, now))
                 elif place is not None:
                     self._carry_out(self._roll.heard(place, message, now))
                 second, count = (now, 1) if now - second > 1 else (second, count + 1)
-                await asyncio.sleep(second + 1 - now if count >= MOST_PER_SECOND and place != MAIN else 0)
+                await asyncio.sleep(second + 1 - now if count >= MAX_PER_SECOND and place != MAIN else 0)
         if (place := self._places.get(link)) is not None:
             self._unseat(link)
-            (self._referee.lost if self._referee else self._roll.left)(place)
+            (self._supervisor.lost if self._supervisor else self._roll.left)(place)
 
     async def _keep_time(self) -> None:
         beat_at = 0.0
         while True:
             now = time.monotonic()
-            self._carry_out(self._referee.tick(now) if self._referee else self._roll.tick(now))
+            self._carry_out(self._supervisor.tick(now) if self._supervisor else self._roll.tick(now))
             if now >= beat_at:
                 beat_at = now + BEAT_EVERY
                 self._carry_out([Send(EVERYONE, Beat())])
@@ -166,13 +166,13 @@ class Coordinator:
                     link.send(message)
                 else:
                     link.close()
-        if self._roll.plan and not self._referee:
+        if self._roll.plan and not self._supervisor:
             self._begin()
 
     def _begin(self) -> None:
         """The plan is agreed: the main port is the store's from now on."""
         assert self._roll.plan
-        size_collector(self._roll.plan.world)
+        raise_gc_threshold(self._roll.plan.world)
         self._roll_doors.close()
         for task in self._unidentified.keys() - {asyncio.current_task()}:
             task.cancel()
@@ -180,7 +180,9 @@ class Coordinator:
         for link in self._links.values():
             link.close()
         self._links, self._places = dict(enumerate(links)), {link: node for node, link in enumerate(links)}
-        self._referee = Referee(self._roll.plan, MAIN, self._links, time.monotonic(), self._describe, STORE_LINGER)
+        self._supervisor = Supervisor(
+            self._roll.plan, MAIN, self._links, time.monotonic(), self._describe, STORE_LINGER
+        )
 
     def _seat(self, place: int, link: Link) -> None:
         self._links[place], self._places[link] = link, place

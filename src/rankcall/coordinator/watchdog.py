@@ -1,36 +1,36 @@
-"""Decides when to look at a running job, and what to say about each look. Pure: the time is passed in."""
+"""Decides when to look at a running job, and what to say about each snapshot. Pure: the time is passed in."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankcall.coordinator.pace import Pace
-from rankcall.coordinator.stillness import Stillness
-from rankcall.diagnose import hangs, stalls
-from rankcall.diagnose.waits import Waits
+from rankcall.coordinator.stragglers import StragglerDetector
+from rankcall.coordinator.wait_times import WaitTimes
+from rankcall.diagnose.hang import rules, stalls
+from rankcall.diagnose.hang.wait_graph import Waits
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Severity
-from rankcall.model.ranks import Pulse, Scene
+from rankcall.model.ranks import JobSnapshot, Progress
 from rankcall.model.request import Policy
 
-# All in seconds. A look holds each rank's GIL for some 30 ms, which is why a job that runs is left alone.
-TOTAL_AFTER = 0.7  # A first look, once every rank waits.
+# All in seconds. A snapshot holds each rank's GIL for some 30 ms, which is why a job that runs is left alone.
+TOTAL_AFTER = 0.7  # A first snapshot, once every rank waits.
 PARTIAL_AFTER = 1.5  # The same while others still run, which in many healthy jobs happens at every step,
 PARTIAL_EVERY = 60  # so it is rationed.
-SECOND_LOOK = 0.4
+SECOND_SNAPSHOT = 0.4
 IDLE_NOTICE = 5.0
 WORKING_NOTICE = 30.0
-LONGEST_GAP = 30.0  # Between looks at a stall that goes on.
+LONGEST_GAP = 30.0  # Between snapshots at a stall that goes on.
 BROKEN_PATH_AFTER = 5.0
 MOVING_AFTER = 0.3  # A call that fails counts as a move too, and the failure is known a moment later.
 SUSPENDED = 8.0  # With no question for so long, we were ourselves suspended, most likely with the whole job.
 THINNING = 3  # A place is told again when a wait there has lasted this many times as long.
-MOST_PLACES = 1024
+MAX_PLACES = 1024
 
 
-class _Sighting(NamedTuple):
-    """What a look showed, to be held against the next."""
+class _Observation(NamedTuple):
+    """What a snapshot showed, to be held against the next."""
 
     key: object
     moves: dict[int, int]
@@ -47,39 +47,39 @@ class Watchdog:
         self._working_notice = WORKING_NOTICE if given is None else given
         self._lingering = max(self._working_notice, IDLE_NOTICE)  # A large process takes seconds to shut down.
         self._first = max(TOTAL_AFTER, min(IDLE_NOTICE, self._idle_notice, policy.hang_timeout or math.inf))
-        self._still = Stillness()
-        self._pace = Pace()
+        self._still = WaitTimes()
+        self._stragglers = StragglerDetector()
         self._asked_at: float | None = None
-        self._looked_at = self._partial_at = -math.inf
-        self._next_look = math.inf
-        self._sighting: _Sighting | None = None
-        self._earlier: set[object] = set()  # The places of the previous look's stalls.
+        self._snapshot_at = self._partial_at = -math.inf
+        self._next_snapshot = math.inf
+        self._observation: _Observation | None = None
+        self._earlier: set[object] = set()  # The places of the previous snapshot's stalls.
         self._told: dict[object, float] = {}  # By place: the wait at which it is told next.
         self._stalled: set[int] = set()  # The waiting ranks of the latest notice that have not moved since.
         self._moving: tuple[Code, float] | None = None  # That notice's code, and when its stall began.
         self._freed_at = math.inf
 
-    def heard(self, pulses: Sequence[Pulse], now: float) -> None:
+    def heard(self, pulses: Sequence[Progress], now: float) -> None:
         self._skip_suspension(now)
         for pulse in pulses:
             if self._still.hear(pulse, now) and pulse.rank in self._stalled:
                 self._stalled.remove(pulse.rank)
                 self._freed_at = math.inf if self._stalled else now
 
-    def wants_look(self, now: float) -> bool:
+    def wants_snapshot(self, now: float) -> bool:
         self._skip_suspension(now)
         self._asked_at = now
         still = self._still
-        if self._pace.needs_hosts and self._looked_at == -math.inf:
+        if self._stragglers.needs_hosts and self._snapshot_at == -math.inf:
             return True
-        if still.wedged and min(still.longest_wedged(now), now - self._looked_at) >= self._lingering:
+        if still.wedged and min(still.longest_wedged(now), now - self._snapshot_at) >= self._lingering:
             return True
-        if not still.since or now - self._looked_at < SECOND_LOOK:
+        if not still.since or now - self._snapshot_at < SECOND_SNAPSHOT:
             return False
-        if now >= self._next_look or still.longest_unexamined(now) >= self._first - SECOND_LOOK:
+        if now >= self._next_snapshot or still.longest_unexamined(now) >= self._first - SECOND_SNAPSHOT:
             return True
         if still.is_total:
-            return now - still.changed_at >= TOTAL_AFTER and self._looked_at < still.changed_at + TOTAL_AFTER
+            return now - still.changed_at >= TOTAL_AFTER and self._snapshot_at < still.changed_at + TOTAL_AFTER
         return still.longest_unexamined(now) >= PARTIAL_AFTER and now - self._partial_at >= PARTIAL_EVERY
 
     def _skip_suspension(self, now: float) -> None:
@@ -87,60 +87,60 @@ class Watchdog:
             self._still.postpone(now - self._asked_at)
             self._asked_at = now
 
-    def judge(self, scene: Scene, now: float) -> list[Finding]:
+    def judge(self, snapshot: JobSnapshot, now: float) -> list[Finding]:
         """The error that stops the job, or the notices that are due."""
         self._skip_suspension(now)
         still = self._still
         wedged = {rank for rank, since in still.wedged.items() if now - since >= self._lingering}
-        self._take_in(scene, now)
-        if not still.is_total and still.longest(now) < self._first - SECOND_LOOK:
+        self._take_in(snapshot, now)
+        if not still.is_total and still.longest(now) < self._first - SECOND_SNAPSHOT:
             self._partial_at = now
         still.examine(now, self._first)
-        self._asked_at, self._looked_at, self._next_look = now, now, math.inf
-        waits = Waits(scene)
-        if (proof := hangs.prove(waits, patient=still.longest(now) < IDLE_NOTICE)) and self._heeds(proof.finding):
+        self._asked_at, self._snapshot_at, self._next_snapshot = now, now, math.inf
+        waits = Waits(snapshot)
+        if (proof := rules.prove(waits, patient=still.longest(now) < IDLE_NOTICE)) and self._heeds(proof.finding):
             return [proof.finding] if self._seen_twice(proof, waits, now) else []
-        self._sighting = None
+        self._observation = None
         findings = self._suspicions(waits, now)
         # These never stop the job, and each is told once.
-        asides = [hangs.silent_mismatch(waits), stalls.lingering(scene, wedged) if wedged else None]
+        asides = [rules.silent_mismatch(waits), stalls.lingering(snapshot, wedged) if wedged else None]
         return findings + [aside for aside in asides if aside and self._is_due(_place(aside), 1)]
 
-    def _take_in(self, scene: Scene, now: float) -> None:
-        """Notes what a look tells and pulses do not."""
-        for node in scene.absent:
+    def _take_in(self, snapshot: JobSnapshot, now: float) -> None:
+        """Notes what a snapshot tells and pulses do not."""
+        for node in snapshot.absent:
             for rank in node.ranks:
                 self._still.forget(rank)
-        for view in scene.ranks:
+        for view in snapshot.ranks:
             if view.ending:  # A node whose ranks have all ended may send no further pulse.
-                self._still.hear(Pulse(view.rank, view.moves, gone=True), now)
-        self._pace.hosts = {view.rank: view.host for view in scene.ranks}
+                self._still.hear(Progress(view.rank, view.moves, gone=True), now)
+        self._stragglers.hosts = {view.rank: view.host for view in snapshot.ranks}
 
     def _heeds(self, finding: Finding) -> bool:
         return finding.code not in self.policy.ignore
 
-    def _seen_twice(self, proof: hangs.Proof, waits: Waits, now: float) -> bool:
-        sighting = _Sighting(proof.finding.key, {rank: waits.views[rank].moves for rank in proof.witnesses}, now)
-        if self._sighting is None or self._sighting[:2] != sighting[:2]:
-            self._sighting = sighting
-        self._next_look = self._sighting.at + SECOND_LOOK
-        return now >= self._next_look
+    def _seen_twice(self, proof: rules.Proof, waits: Waits, now: float) -> bool:
+        observation = _Observation(proof.finding.key, {rank: waits.views[rank].moves for rank in proof.witnesses}, now)
+        if self._observation is None or self._observation[:2] != observation[:2]:
+            self._observation = observation
+        self._next_snapshot = self._observation.at + SECOND_SNAPSHOT
+        return now >= self._next_snapshot
 
     def _suspicions(self, waits: Waits, now: float) -> list[Finding]:
-        waited = self._still.waited(now, self._first - 2 * SECOND_LOOK)
-        # A pulse is up to half a second old, so a rank counts only if the look agrees that it has not moved.
+        waited = self._still.waited(now, self._first - 2 * SECOND_SNAPSHOT)
+        # A pulse is up to half a second old, so a rank counts only if the snapshot agrees that it has not moved.
         waited = {
             rank: seconds
             for rank, seconds in waited.items()
             if rank in waits.views and waits.views[rank].moves == self._still.pulses[rank].moves
         }
         waiters = sorted(rank for rank in waited if rank in waits.of)
-        found = hangs.suspect(waits, waiters) if waiters else []
+        found = rules.suspect(waits, waiters) if waiters else []
         stopped = [waits.views[rank] for rank in sorted(waited) if waits.views[rank].activity == "stopped"]
-        if stopped and not any(view.threads for view in waits.scene.ranks):  # Without probes, no wait can be seen.
+        if stopped and not any(view.threads for view in waits.snapshot.ranks):  # Without probes, no wait can be seen.
             found, waiters = [stalls.Stall(stalls.frozen(stopped), False)], [view.rank for view in stopped]
         if self._still.since:
-            self._next_look = now + self._gap(self._still.longest(now))
+            self._next_snapshot = now + self._gap(self._still.longest(now))
         if not found:
             self._earlier = set()
             return []
@@ -154,35 +154,35 @@ class Watchdog:
         return [finding.noting(f"The wait has lasted {words.duration(longest)}.") for finding in due]
 
     def _is_told(self, stall: stalls.Stall, earlier: set[object], waited: float) -> bool:
-        """Two looks must agree on a place: a rank that works in bursts is not idle."""
+        """Two snapshots must agree on a place: a rank that works in bursts is not idle."""
         place = _place(stall.finding)
         if waited < (self._working_notice if stall.working else self._idle_notice):
             return False
         if place not in earlier and self._told.get(place, 0) <= waited:
-            self._next_look = min(self._next_look, self._looked_at + 2 * SECOND_LOOK)
+            self._next_snapshot = min(self._next_snapshot, self._snapshot_at + 2 * SECOND_SNAPSHOT)
             return False
         return self._is_due(place, waited)
 
     def _is_due(self, place: object, waited: float) -> bool:
         if waited < self._told.get(place, 0):
             return False
-        if len(self._told) >= MOST_PLACES:
+        if len(self._told) >= MAX_PLACES:
             del self._told[next(iter(self._told))]
         self._told[place] = waited * THINNING
         return True
 
     def _gap(self, waited: float) -> float:
-        """The time to the next look: soon at first, then ever more rarely, and at each deadline."""
-        if waited < self._first - SECOND_LOOK:
-            return math.inf  # The waits that no look has weighed bring the next one about.
+        """The time to the next snapshot: soon at first, then ever more rarely, and at each deadline."""
+        if waited < self._first - SECOND_SNAPSHOT:
+            return math.inf  # The waits that no snapshot has weighed bring the next one about.
         timeout = self.policy.hang_timeout or math.inf
-        deadlines = (self._idle_notice, self._working_notice - SECOND_LOOK, self._working_notice, timeout)
+        deadlines = (self._idle_notice, self._working_notice - SECOND_SNAPSHOT, self._working_notice, timeout)
         gap = 1 if waited < 2 * BROKEN_PATH_AFTER or timeout <= waited < 2 * timeout else min(waited / 4, LONGEST_GAP)
         return min([gap, *(deadline - waited for deadline in deadlines if deadline > waited)])
 
     def _error(self, waits: Waits, found: Sequence[stalls.Stall], waited: float, now: float) -> Finding | None:
         quiet = now - self._still.changed_at >= BROKEN_PATH_AFTER
-        if quiet and (broken := hangs.broken_path(waits)) and self._heeds(broken):
+        if quiet and (broken := rules.broken_path(waits)) and self._heeds(broken):
             return broken
         timeout = self.policy.hang_timeout
         if not timeout or waited < timeout:
@@ -192,12 +192,12 @@ class Watchdog:
             culprits = [waits.views[rank] for rank in finding.ranks]
             if not culprits or any(view.still >= timeout - 1 or view.ending for view in culprits):
                 lasted = f"The wait has lasted {words.duration(waited)}, and hang_timeout is {words.duration(timeout)}."
-                return hangs.as_cause(finding, lasted)
+                return rules.as_cause(finding, lasted)
         return None
 
     def remarks(self, now: float) -> list[Finding]:
-        """What needs no look."""
-        findings = [slow] if (slow := self._pace.check(self._still.pulses, now)) else []
+        """What needs no snapshot."""
+        findings = [slow] if (slow := self._stragglers.check(self._still.pulses, now)) else []
         if self._moving and now - self._freed_at >= MOVING_AFTER:
             code, began = self._moving
             evidence = [f"The wait lasted {words.duration(self._freed_at - began)}."]

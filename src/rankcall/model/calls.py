@@ -64,7 +64,7 @@ class GroupView(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return chain.from_iterable(range(*run) for run in self.members)
 
 
-class Strand(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ThreadView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A thread that communicates, or may yet."""
 
     name: str

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from rankcall.model.calls import Frame as Frame
-from rankcall.model.calls import GroupView, ModelShape, Strand
+from rankcall.model.calls import GroupView, ModelShape, ThreadView
 from rankcall.model.finding import Finding
 
 
@@ -32,7 +32,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
         return bool(self.status or self.signal)
 
 
-class Pulse(Struct, frozen=True, array_like=True):
+class Progress(Struct, frozen=True, array_like=True):
     """The cheap sign of progress that each rank gives several times a second."""
 
     rank: int
@@ -59,7 +59,7 @@ class Helper(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that is known about one rank at one look."""
+    """All that is known about one rank at one snapshot."""
 
     rank: int
     host: str
@@ -71,8 +71,8 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     backends: Sequence[str] = ()  # "gloo", "nccl": of its groups, and of one that it is still making.
     # What it has asked of torch.distributed.
     groups: Sequence[GroupView] = ()
-    threads: Sequence[Strand] = ()  # The main thread first. Empty where threads are unknown, as in a log.
-    moves: int = 0  # As in its Pulse.
+    threads: Sequence[ThreadView] = ()  # The main thread first. Empty where threads are unknown, as in a log.
+    moves: int = 0  # As in its Progress.
     stale: bool = False  # Its probe did not answer, so `groups` and `threads` are unknown.
     leaving: bool = False  # Its Python has run to the end: `groups` is its last word, `stack` its `sys.exit`.
     status_unseen: bool = False  # It left as by `raise SystemExit`, so any status in `ending` is a guess.
@@ -95,15 +95,15 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Absence(Struct, frozen=True):
-    """A node that did not answer a look."""
+    """A node that did not answer a snapshot."""
 
     host: str
     ranks: Sequence[int]
     closed: bool  # Its control link was closed, as opposed to silent.
 
 
-class Scene(Struct, frozen=True, kw_only=True):
-    """The whole job at one look: what the rules weigh."""
+class JobSnapshot(Struct, frozen=True, kw_only=True):
+    """The whole job at one snapshot: what the rules weigh."""
 
     world: int
     ranks: Sequence[RankView]

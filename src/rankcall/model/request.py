@@ -9,7 +9,7 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.setting import Setting
 
-MOST_RANKS_PER_NODE = 4096
+MAX_RANKS_PER_NODE = 4096
 # torchrun's defaults for --signals_to_handle and --shutdown_timeout.
 USUAL_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 USUAL_SHUTDOWN_TIMEOUT = 30

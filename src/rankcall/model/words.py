@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
-MOST = 8  # Items in a list before the rest is counted: a finding on thousands of ranks must fit a screen.
+MAX_ITEMS = 8  # Items in a list before the rest is counted: a finding on thousands of ranks must fit a screen.
 
 
-def listing(items: Sequence[str], most: int = MOST) -> str:
+def listing(items: Sequence[str], most: int = MAX_ITEMS) -> str:
     """`a`, `a and b`, `a, b and c`, or `a, b and 5 more`."""
     shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
@@ -16,8 +16,8 @@ def spans(numbers: Iterable[int]) -> str:
     """`0, 2-5, 9`."""
     ordered = sorted(set(numbers))
     runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:MOST])
-    return f"{text} and {sum(map(len, runs[MOST:])):,} more" if len(runs) > MOST else text
+    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:MAX_ITEMS])
+    return f"{text} and {sum(map(len, runs[MAX_ITEMS:])):,} more" if len(runs) > MAX_ITEMS else text
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

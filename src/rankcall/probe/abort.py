@@ -13,7 +13,7 @@ import faulthandler
 import signal
 from typing import Callable
 
-from . import early
+from . import state
 
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 _PR_GET_NAME = 16
@@ -28,7 +28,7 @@ class AbortHook:
         self.armed = False
 
     def arm(self) -> None:
-        ours = early.process.stack_file >= 0 and not early.diverted
+        ours = state.process.stack_file >= 0 and not state.diverted
         if ours and hasattr(self.libc, "sysv_signal") and signal.getsignal(signal.SIGABRT) in (signal.SIG_DFL, None):
             self._put_behind_faulthandler(self.handler)
             self.armed = True
@@ -49,12 +49,12 @@ class AbortHook:
             return
         faulthandler.disable()
         self.libc.sysv_signal(signal.SIGABRT, handler)
-        early.enable_faulthandler(early.process.stack_file)
+        state.enable_faulthandler(state.process.stack_file)
 
     def _aborting(self, number: int) -> None:
         try:
             name = ctypes.create_string_buffer(16)
             self.libc.prctl(_PR_GET_NAME, name)
-            early.contained(self.last_word, name.value.decode(errors="replace"))
+            state.contained(self.last_word, name.value.decode(errors="replace"))
         finally:
             getattr(self.libc, "raise")(number)  # abort() would raise it again by itself, but `kill -ABRT` would not.

@@ -12,11 +12,11 @@ import threading
 from types import FrameType
 from typing import Any
 
-from . import early, stacks
+from . import stacks, state
 
 
 class Exits:
-    def __init__(self, process: early.Process) -> None:
+    def __init__(self, process: state.Process) -> None:
         self.process = process
         self.outermost: FrameType | None = None  # Of the main thread.
         self.latest: dict[str, Any] = {}  # The latest `sys.exit`, which the script may have caught.
@@ -28,11 +28,11 @@ class Exits:
 
         @functools.wraps(original)
         def exit(status: Any = None) -> Any:
-            early.contained(self._note, status, sys._getframe(1), sys.exc_info()[1])
+            state.contained(self._note, status, sys._getframe(1), sys.exc_info()[1])
             original(status)
 
         def quit(quitter: Any, code: Any = None) -> Any:  # The built-in `exit` and `quit`.
-            early.contained(self._note, code, sys._getframe(1), sys.exc_info()[1])
+            state.contained(self._note, code, sys._getframe(1), sys.exc_info()[1])
             builtin(quitter, code)
 
         def excepthook(event: Any) -> None:
@@ -45,7 +45,7 @@ class Exits:
         _sitebuiltins.Quitter.__call__ = quit  # type: ignore[assignment]
 
     def _note(self, status: object, frame: FrameType, handled: BaseException | None) -> None:
-        if _thread.get_ident() == self.process.main and self.process is early.process:
+        if _thread.get_ident() == self.process.main and self.process is state.process:
             code = 0 if status is None else status & 0xFF if isinstance(status, int) else 1
             self.latest = {"status": code, "stack": stacks.describe(stacks.chain(frame))}
             if isinstance(status, str):

@@ -8,24 +8,21 @@ import datetime
 import functools
 import inspect
 import os
-import re
 import time
 from typing import Any, Callable
 
-from . import early
-from .ledger import Group, Ledger
+from . import state
+from .backends import NCCL_RECORDED_FROM, backends_of, version_of
+from .groups import Group, GroupRegistry, registry
+from .session import current
 
 PARTING = 0.1  # Seconds.
-# Until then a batch of sends and recvs took a collective's number, so the numbers of healthy ranks could differ.
-NCCL_RECORDED_FROM = (2, 6)
-
-ledger = Ledger()
 
 
 def install(torch: Any) -> None:
     if not torch.distributed.is_available():
         return
-    os.register_at_fork(after_in_child=lambda: Ledger.__init__(ledger))
+    os.register_at_fork(after_in_child=lambda: GroupRegistry.__init__(registry))
     if NCCL_RECORDED_FROM <= version_of(torch) < (2, 8):  # The recorder used to be off by default.
         os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"))
     c10d = torch.distributed.distributed_c10d
@@ -40,11 +37,7 @@ def install(torch: Any) -> None:
         (torch.cuda.CUDAGraph, "capture_end", _ending_capture),
     ]
     for owner, name, wrap in wrappers:
-        early.contained(_replace, torch, owner, name, wrap)
-
-
-def version_of(torch: Any) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+        state.contained(_replace, torch, owner, name, wrap)
 
 
 def _replace(torch: Any, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -75,9 +68,9 @@ def _forming(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         begun: list[Group] = []
         if os.environ.get("RANKCALL_PROBE_TIMEOUT"):  # The user's collective_timeout.
             call.arguments["timeout"] = datetime.timedelta(seconds=float(os.environ["RANKCALL_PROBE_TIMEOUT"]))
-        early.contained(_begin, c10d, call.arguments, begun)
+        state.contained(_begin, c10d, call.arguments, begun)
         result = original(*call.args, **call.kwargs)
-        early.contained(_formed, c10d, call.arguments, begun)
+        state.contained(_formed, c10d, call.arguments, begun)
         return result
 
     return wrapper
@@ -85,20 +78,20 @@ def _forming(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _begin(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
     members = given["global_ranks_in_group"]
-    session = early.session()
+    session = current()
     if not members:
         members = range(given["group_size"])
-        ledger.foreign = not session.joining(given["group_rank"], given["group_size"])
-    if not ledger.foreign and early.process.rank in members:
+        registry.foreign = not session.joining(given["group_rank"], given["group_size"])
+    if not registry.foreign and state.process.rank in members:
         name, purpose = str(given["group_name"]), given.get("group_desc") or ""
         floors = session.floors()
-        begun.append(ledger.begin(name, members, backends_of(c10d, given["backend"]), purpose))
+        begun.append(registry.begin(name, members, backends_of(c10d, given["backend"]), purpose))
         begun[0].floors = floors
 
 
 def _formed(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
-    if not ledger.foreign:
-        ledger.formed(str(given["group_name"]), begun[0] if begun else None, set(c10d._world.pg_names.values()))
+    if not registry.foreign:
+        registry.formed(str(given["group_name"]), begun[0] if begun else None, set(c10d._world.pg_names.values()))
 
 
 def _parting(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,19 +109,13 @@ def _parting(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def backends_of(c10d: Any, backend: object) -> list[str]:
-    """The backends in "gloo" or "cpu:gloo,cuda:nccl"."""
-    text = str(c10d.BackendConfig(backend) if backend == "undefined" else backend)
-    return sorted({part.rpartition(":")[2] for part in text.lower().split(",")})
-
-
 def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
     def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        ledger.talkers.add(_thread.get_ident())
+        registry.talkers.add(_thread.get_ident())
         result = original(self, *arguments, **keywords)
-        ledger.waits += 1
-        if ledger.transfers:
-            ledger.finish(id(self))
+        registry.waits += 1
+        if registry.transfers:
+            registry.finish(id(self))
         return result
 
     return wait
@@ -137,7 +124,7 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
 def _posting(op: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
         work = original(self, *arguments, **keywords)
-        early.contained(_post, work, self, op, [*arguments, *keywords.values()])
+        state.contained(_post, work, self, op, [*arguments, *keywords.values()])
         return work
 
     return wrapper
@@ -147,14 +134,14 @@ def _post(work: object, group: Any, op: str, given: list[Any]) -> None:
     if len(given) < 2 or not given[0] or given[0][0].is_cuda:  # NCCL's recorder has entries for these.
         return
     peer = None if op == "recv_anysource" else given[1]
-    ledger.post(work, getattr(group, "group_name", ""), op.partition("_")[0], peer, given[-1])
+    registry.post(work, getattr(group, "group_name", ""), op.partition("_")[0], peer, given[-1])
 
 
 def _beginning_capture(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with ledger.torch_lock:  # Reading NCCL's entries queries CUDA events, which would spoil a capture.
-            ledger.captures += 1
-            ledger.graphs = True
+        with registry.torch_lock:  # Reading NCCL's entries queries CUDA events, which would spoil a capture.
+            registry.captures += 1
+            registry.graphs = True
         return original(*arguments, **keywords)
 
     return wrapper
@@ -165,7 +152,7 @@ def _ending_capture(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return original(*arguments, **keywords)
         finally:
-            ledger.captured_at = time.time_ns()
-            ledger.captures = max(0, ledger.captures - 1)
+            registry.captured_at = time.time_ns()
+            registry.captures = max(0, registry.captures - 1)
 
     return wrapper

@@ -8,7 +8,7 @@ import select
 import socket
 import time
 
-PATIENCE = 1.0  # Seconds that a rank waits for an agent that does not read.
+TIMEOUT = 1.0  # Seconds that a rank waits for an agent that does not read.
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -20,28 +20,28 @@ class Link:
         self.outbox = bytearray()
         self.open = True
         try:
-            self.socket.settimeout(PATIENCE)
+            self.socket.settimeout(TIMEOUT)
             self.socket.connect(path)
             self.socket.setblocking(False)
         except OSError:
             self.close()
 
-    def send(self, kind: str, patience: float = PATIENCE, **fields: object) -> None:
+    def send(self, kind: str, timeout: float = TIMEOUT, **fields: object) -> None:
         """Sends a message. While an earlier one is still on its way, a pulse is dropped, so the outbox stays small."""
-        if not self.open or not self.lock.acquire(timeout=PATIENCE):
+        if not self.open or not self.lock.acquire(timeout=TIMEOUT):
             return
         try:
-            if kind != "pulse" or not self.outbox:
+            if kind != "progress" or not self.outbox:
                 # Half of a surrogate pair, as in the name of a file that is not UTF-8, is not valid in JSON.
                 self.outbox += _encode({"kind": kind, **fields}).encode("utf-8", "replace") + b"\n"
-            self._flush(time.monotonic() + patience)
+            self._flush(time.monotonic() + timeout)
         except OSError:
             self.open = False
         finally:
             self.lock.release()
 
     def receive(self, seconds: float) -> int | None:
-        """The number of the agent's latest request for a look, if one comes in time."""
+        """The number of the agent's latest request for a snapshot, if one comes in time."""
         if not self._ready(select.POLLIN, seconds):
             return None
         try:

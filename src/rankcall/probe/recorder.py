@@ -1,4 +1,4 @@
-"""Reads torch's Flight Recorders, and joins their entries with the ledger into a view of each group."""
+"""Reads torch's Flight Recorders, and joins their entries with the registry into a view of each group."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import pickle
 import time
 from typing import Any, Callable, Iterator
 
-from . import entries
-from .hooks import NCCL_RECORDED_FROM, backends_of, version_of
-from .ledger import Group, Ledger
+from . import flight_recorder
+from .backends import NCCL_RECORDED_FROM, backends_of, version_of
+from .groups import Group, GroupRegistry
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _EVENT_CACHE = ("TORCH_NCCL_CUDA_EVENT_CACHE",)
 _TRUE, _FALSE = ("1", "y", "yes", "t", "true"), ("0", "n", "no", "f", "false")  # As c10d's getCvarBool reads them.
-MOST_TRANSFERS = 256  # With more under way in one group, its traffic is left unknown.
+MAX_TRANSFERS = 256  # With more under way in one group, its traffic is left unknown.
 
 
 def _first_set(names: tuple[str, ...]) -> str:
@@ -26,11 +26,11 @@ def _first_set(names: tuple[str, ...]) -> str:
 
 
 class Recorder:
-    """The caller holds `ledger.torch_lock`."""
+    """The caller holds `registry.torch_lock`."""
 
-    def __init__(self, torch: Any, ledger: Ledger) -> None:
+    def __init__(self, torch: Any, registry: GroupRegistry) -> None:
         self.torch = torch
-        self.ledger = ledger
+        self.registry = registry
         self.c10d = torch.distributed.distributed_c10d
         self.status: dict[str, dict[str, dict[str, Any]]] = {}
         self.dumps: dict[str, Callable[..., bytes]] = {}
@@ -39,7 +39,7 @@ class Recorder:
 
     def discover(self) -> None:
         """Finds each backend's recorder once a group has it: the first dump fixes its size, which a script may set."""
-        for backend in {name for group in self.ledger.groups if not group.forming for name in group.backends}:
+        for backend in {name for group in self.registry.groups if not group.forming for name in group.backends}:
             if backend in self.dumps or backend in self.unrecorded:
                 continue
             dump = getattr(self.torch._C._distributed_c10d, _DUMPS.get(backend, ""), None)
@@ -63,7 +63,7 @@ class Recorder:
         if not self.unrecorded:
             return self.status
         # Some backends keep no sequence number, and NCCL's leaves out sends and recvs.
-        return self.status, sum(map(_sequence_number, list(self.c10d._world.pg_names))), self.ledger.waits
+        return self.status, sum(map(_sequence_number, list(self.c10d._world.pg_names))), self.registry.waits
 
     def unfinished(self, backend: str) -> set[int]:
         """The `pg_id` of each group whose counters show unfinished work. On Gloo it is a hint only."""
@@ -82,7 +82,7 @@ class Recorder:
             if backend != "nccl" or (self._may_query_events() and (last or self.unfinished(backend))):
                 found.update(self._read_entries(backend))
         for process_group, name in list(self.c10d._world.pg_names.items()):
-            group = self.ledger.current.get(name)
+            group = self.registry.current.get(name)
             if group is not None and list(group.backends) == ["nccl"] and "nccl" in self.dumps:
                 view = found.setdefault((group, "nccl"), {})
                 view["issued"] = max(view.get("issued") or 0, _sequence_number(process_group))
@@ -90,16 +90,16 @@ class Recorder:
 
     def _may_query_events(self) -> bool:
         """A captured send or recv leaves an entry that points to its CUDA event, which only the cache keeps alive."""
-        return not self.ledger.captures and not (self.ledger.graphs and _first_set(_EVENT_CACHE) in _FALSE)
+        return not self.registry.captures and not (self.registry.graphs and _first_set(_EVENT_CACHE) in _FALSE)
 
     def _adopt_split_groups(self) -> None:
         """`split_group` and `shrink_group` go round the helper that we wrap."""
         world = self.c10d._world
         for process_group, name in list(world.pg_names.items()):
             ranks = world.pg_group_ranks.get(process_group)
-            if ranks and name not in self.ledger.current and not self.ledger.foreign:
+            if ranks and name not in self.registry.current and not self.registry.foreign:
                 backends = backends_of(self.c10d, world.pg_map[process_group][0])
-                self.ledger.begin(name, sorted(ranks, key=ranks.get), backends, "").forming = False
+                self.registry.begin(name, sorted(ranks, key=ranks.get), backends, "").forming = False
 
     def _read_entries(self, backend: str) -> dict[tuple[Group, str], dict[str, Any]]:
         with _without_inductor(self.torch):
@@ -107,19 +107,19 @@ class Recorder:
         by_id: dict[int, list[dict[str, Any]]] = {}
         for entry in every:
             # What a graph has captured never completes, and torch.cuda.graph first waits for all that came before.
-            if backend != "nccl" or entry["time_created_ns"] > self.ledger.captured_at:
+            if backend != "nccl" or entry["time_created_ns"] > self.registry.captured_at:
                 by_id.setdefault(entry["pg_id"], []).append(entry)
-        self.ledger.talkers.update(int(entry.get("thread_id") or 0) for entry in every)
+        self.registry.talkers.update(int(entry.get("thread_id") or 0) for entry in every)
         if backend == "nccl":
-            self.overdue = max((entries.overdue(of, time.time_ns()) for of in by_id.values()), default=0)
-        groups = [group for group in self.ledger.groups if backend in group.backends and not group.forming]
+            self.overdue = max((flight_recorder.overdue(of, time.time_ns()) for of in by_id.values()), default=0)
+        groups = [group for group in self.registry.groups if backend in group.backends and not group.forming]
         owned = {_owner(groups, backend, of[0]): of for of in by_id.values()}
         # The ring may have lost an unfinished call, and at debug level DETAIL no entry has its group's name.
         nothing = None if None in owned or self.unfinished(backend) - set(by_id) else 0
         return {
             (group, backend): {
-                "issued": max(map(entries.number_of, owned.get(group, ())), default=nothing),
-                "calls": entries.calls(owned.get(group, ()), group.members),
+                "issued": max(map(flight_recorder.number_of, owned.get(group, ())), default=nothing),
+                "calls": flight_recorder.calls(owned.get(group, ()), group.members),
             }
             for group in groups
         }
@@ -128,18 +128,18 @@ class Recorder:
         """The view of each group, and where in them each send or recv stands, by the id of its Work."""
         live = set(self.c10d._world.pg_names.values())
         under_way: dict[Group, list[Any]] = {}
-        for key, transfer in list(self.ledger.transfers.items()):
+        for key, transfer in list(self.registry.transfers.items()):
             under_way.setdefault(transfer.group, []).append((key, transfer))
         views: list[dict[str, Any]] = []
         places = {}
-        for group in list(self.ledger.groups):
-            closed = not group.forming and (group.name not in live or self.ledger.current[group.name] is not group)
+        for group in list(self.registry.groups):
+            closed = not group.forming and (group.name not in live or self.registry.current[group.name] is not group)
             for backend in group.backends:
                 view = {"name": group.name, "backend": backend, "life": group.life, "purpose": group.purpose}
                 known = recorded.get((group, backend), {})
                 calls = list(known.get("calls", ()))
                 traffic = []
-                if backend == "gloo" and len(under_way.get(group, ())) <= MOST_TRANSFERS:
+                if backend == "gloo" and len(under_way.get(group, ())) <= MAX_TRANSFERS:
                     traffic = [[*channel, *counts] for channel, counts in list(group.finished.items())]
                     for key, transfer in under_way.get(group, ()):
                         places[key] = [len(views), len(calls)]

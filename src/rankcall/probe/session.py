@@ -1,4 +1,4 @@
-"""The probe at work in one process: a thread that sends pulses and answers looks, and the process's last words."""
+"""The probe at work in one process: a thread that sends pulses and answers snapshots, and the process's last words."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Iterator
 
-from . import early, stacks, threads
+from . import stacks, state, threads
 from .exits import Exits
 from .link import Link
 
@@ -25,11 +25,11 @@ SETTLED = 0.2  # An entry's `retired` lags the counters, so only entries read th
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
 _GOLDEN = 0.6180339887  # Spreads the samples, so that they cannot keep step with the job, and leaves `random` alone.
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-_OWN_SIGNALS = {early.STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_OWN_SIGNALS = {state.STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class Session:
-    def __init__(self, process: early.Process) -> None:
+    def __init__(self, process: state.Process) -> None:
         self.process = process
         self.world = int(os.environ["WORLD_SIZE"]) if os.environ.get("WORLD_SIZE", "").isdigit() else 0
         self.link: Link | None = None
@@ -54,19 +54,19 @@ class Session:
     def joining(self, rank: int, world: int) -> bool:
         """Notes that the default group is being made, and says whether it is the job that the launcher started."""
         from .abort import AbortHook
-        from .hooks import ledger
+        from .groups import registry
         from .recorder import Recorder
 
         if self.process.rank is None:  # As under mpirun or torch.multiprocessing.spawn.
             self.process.rank, self.world = rank, world
         if self.process.stack_file < 0:
-            early.contained(early.open_stack_file)
+            state.contained(state.open_stack_file)
         ours = (rank, world) == (self.process.rank, self.world)
         self._send("member", ours=ours)
         if self.recorder is None:
-            self.recorder = Recorder(sys.modules["torch"], ledger)
+            self.recorder = Recorder(sys.modules["torch"], registry)
             self.abort = AbortHook(self._aborting)
-            early.contained(self.abort.arm)
+            state.contained(self.abort.arm)
         self._watch()
         return ours
 
@@ -97,9 +97,9 @@ class Session:
         if self.thread or self.link is None or not self.link.open:
             return
         # Unknown to `threading`, so that the script neither counts nor joins it.
-        self.thread = _thread.start_new_thread(early.contained, (self._run,))
+        self.thread = _thread.start_new_thread(state.contained, (self._run,))
         self.exits.install()
-        early.answer_for_stacks(all_threads=True)
+        state.answer_for_stacks(all_threads=True)
 
     def leaving(self) -> None:
         if self.over or not self.thread:
@@ -145,7 +145,7 @@ class Session:
 
     def _pulse(self, waiting: bool) -> None:
         counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits}
-        self._send("pulse", patience=0, waiting=waiting, cost=time.thread_time(), **counts)
+        self._send("progress", timeout=0, waiting=waiting, cost=time.thread_time(), **counts)
         self._check_accelerate()
 
     def _sample(self) -> bool:
@@ -153,7 +153,7 @@ class Session:
         with self._reading() as recorder:
             if recorder is not None:
                 self._notice_moves(recorder)
-                talkers |= recorder.ledger.talkers
+                talkers |= recorder.registry.talkers
                 unfinished, queued = bool(recorder.unfinished("gloo")), bool(recorder.unfinished("nccl"))
                 unfinished = unfinished or bool(recorder.unrecorded)
         blocked = queued or threads.is_waiting(talkers, unfinished)
@@ -165,13 +165,13 @@ class Session:
         recorder.discover()
         for reason in recorder.unrecorded.values():
             self._tell("unrecorded", reason)
-        progress = (recorder.progress(), recorder.ledger.events)
+        progress = (recorder.progress(), recorder.registry.events)
         if progress != self.progress:
             self.progress, self.moves, self.moved_at = progress, self.moves + 1, time.monotonic()
 
     def _check_accelerate(self) -> None:
-        state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-        if self.world > 1 and state is not None and state._shared_state.get("num_processes") == 1:
+        theirs = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+        if self.world > 1 and theirs is not None and theirs._shared_state.get("num_processes") == 1:
             self._tell("alone", str(self.world))
 
     # Any thread.
@@ -180,13 +180,13 @@ class Session:
     def _reading(self) -> Iterator[Recorder | None]:
         """The recorder, unless there is none yet or another thread is stuck in it."""
         recorder = self.recorder
-        if recorder is None or not recorder.ledger.torch_lock.acquire(timeout=1):
+        if recorder is None or not recorder.registry.torch_lock.acquire(timeout=1):
             yield None
             return
         try:
             yield None if self.over else recorder
         finally:
-            recorder.ledger.torch_lock.release()
+            recorder.registry.torch_lock.release()
 
     def _view(self, last: bool) -> dict[str, Any]:
         view: dict[str, Any] = {"interfaces": {name: os.environ[name] for name in _INTERFACES if name in os.environ}}
@@ -197,14 +197,14 @@ class Session:
                 view["stale"] = recorder is None and self.recorder is not None
                 if recorder is not None:
                     view["groups"], transfers = recorder.groups(self._entries(recorder, last))
-                    view["graphs"], talkers = recorder.ledger.graphs, recorder.ledger.talkers
+                    view["graphs"], talkers = recorder.registry.graphs, recorder.registry.talkers
         except Exception as error:  # A torch whose recorder we misread still has its stacks.
             self.complain(error)
         frames = sys._current_frames()
         frames.pop(self.thread, None)
         on_gloo = {group["backend"] for group in view.get("groups", ())} == {"gloo"}
-        view["threads"] = threads.strands(frames, self.process.main, talkers, transfers, on_gloo)
-        early.contained(self._read_main_thread, stacks.chain(frames.get(self.process.main)), view)
+        view["threads"] = threads.thread_views(frames, self.process.main, talkers, transfers, on_gloo)
+        state.contained(self._read_main_thread, stacks.chain(frames.get(self.process.main)), view)
         return {**view, "moves": self.moves, "label": self.process.labels.get(self.process.main, "")}
 
     def _entries(self, recorder: Recorder, last: bool) -> Any:
@@ -212,7 +212,7 @@ class Session:
         moves, recorded = self.cached
         if moves != self.moves or last:
             recorded = recorder.read(last)
-            settled = time.monotonic() - self.moved_at >= SETTLED and not recorder.ledger.captures
+            settled = time.monotonic() - self.moved_at >= SETTLED and not recorder.registry.captures
             self.cached = (self.moves, recorded) if settled else (-1, None)
         return recorded
 
@@ -230,10 +230,18 @@ class Session:
 
     def _send(self, kind: str, **fields: Any) -> None:
         if self.link is None and self.process.rank is not None:
-            self.link = Link(f"{early.FOLDER}/socket")
+            self.link = Link(f"{state.FOLDER}/socket")
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
             identity: dict[str, Any] = {"pid": os.getpid(), "rank": self.process.rank, "world": self.world}
             identity["port"] = os.environ.get("MASTER_PORT", "")
             self.link.send("hello", attempt=int(attempt) if attempt.isdigit() else 0, **identity)
         if self.link is not None:
             self.link.send(kind, **fields)
+
+
+def current() -> Session:
+    """This process's session. The first call starts it."""
+    session = state.process.session
+    if not isinstance(session, Session):
+        session = state.process.session = Session(state.process)
+    return session

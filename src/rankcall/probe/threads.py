@@ -9,7 +9,7 @@ from typing import Any
 
 from . import stacks
 
-MOST = 32  # Free threads come first among those kept, since one of them is enough to rule out a deadlock.
+MAX_THREADS = 32  # Free threads come first among those kept, since one of them is enough to rule out a deadlock.
 
 
 def is_waiting(talkers: set[int], unfinished: bool) -> bool:
@@ -22,7 +22,7 @@ def is_waiting(talkers: set[int], unfinished: bool) -> bool:
     return False
 
 
-def strands(
+def thread_views(
     frames: dict[int, FrameType], main: int, talkers: set[int], transfers: dict[int, list[int]], on_gloo: bool
 ) -> list[dict[str, Any]]:
     """The main thread, and then each thread that has communicated or may be about to."""
@@ -35,13 +35,13 @@ def strands(
         joined = thread is not None and not thread.daemon
         talks = ident in talkers or stacks.position(frame)[0] or stacks.mentions_communication(stacks.chain(frame))
         if talks or joined:
-            others.append(_strand(thread.name if thread else "a native thread", frame, transfers, on_gloo))
-    others.sort(key=lambda strand: bool(strand["inside"]))
-    first = _strand("main", frames[main], transfers, on_gloo) if main in frames else {"name": "main"}
-    return [first, *others[:MOST]]
+            others.append(_thread_view(thread.name if thread else "a native thread", frame, transfers, on_gloo))
+    others.sort(key=lambda thread: bool(thread["inside"]))
+    first = _thread_view("main", frames[main], transfers, on_gloo) if main in frames else {"name": "main"}
+    return [first, *others[:MAX_THREADS]]
 
 
-def _strand(name: str, frame: FrameType, transfers: dict[int, list[int]], on_gloo: bool) -> dict[str, Any]:
+def _thread_view(name: str, frame: FrameType, transfers: dict[int, list[int]], on_gloo: bool) -> dict[str, Any]:
     inside, blocked = stacks.position(frame)
     given = frame.f_locals if stacks.is_our_wait(frame) else {}
     transfer = transfers.get(id(given.get("self")))

@@ -4,34 +4,36 @@ from collections.abc import Sequence
 from functools import cache
 
 from rankcall.model import words
-from rankcall.model.ranks import RankView, Scene
+from rankcall.model.ranks import JobSnapshot, RankView
 from rankcall.model.stacks import is_in_debugger, user_frame
 from rankcall.report.checks import aligned
 
 HEADINGS = ("ranks", "node", "state", "since last call", "phase", "line", "code")
-MOST_ROWS = 20
+MAX_ROWS = 20
 LONGEST_CODE = 60
 
 
-def table(scene: Scene) -> str:
+def table(snapshot: JobSnapshot) -> str:
     """The rows, ending in a newline. Where there are too many, those with the fewest ranks are the ones shown."""
     line_of = cache(user_frame)
     alike: dict[tuple[str, ...], list[RankView]] = {}
-    for view in scene.ranks:
+    for view in snapshot.ranks:
         frame = line_of(tuple(view.stack))
         where = (f"{frame.file.rpartition('/')[2]}:{frame.line}", frame.text[:LONGEST_CODE]) if frame else ("", "")
         alike.setdefault((_state(view), _phase(view), *where), []).append(view)
-    shown = sorted(sorted(alike.items(), key=lambda item: len(item[1]))[:MOST_ROWS], key=lambda item: item[1][0].rank)
+    shown = sorted(sorted(alike.items(), key=lambda item: len(item[1]))[:MAX_ROWS], key=lambda item: item[1][0].rank)
     rows = [(*_who(views), state, _since(views), *rest) for (state, *rest), views in shown]
-    for node in scene.absent[:MOST_ROWS]:
+    for node in snapshot.absent[:MAX_ROWS]:
         state = "out of reach: its link " + ("is closed" if node.closed else "is silent")
         rows.append((words.spans(node.ranks), node.host, state, "", "", "", ""))
     if not rows:
         return "No rank has started yet.\n"
     used = [any(column) for column in zip(*rows, strict=True)]
     text = aligned([[cell for cell, keep in zip(row, used, strict=True) if keep] for row in [HEADINGS, *rows]])
-    listed = sum(len(views) for _, views in shown) + sum(len(node.ranks) for node in scene.absent[:MOST_ROWS])
-    return text + (f"... and {words.counted(scene.world - listed, 'more rank')}\n" if listed < scene.world else "")
+    listed = sum(len(views) for _, views in shown) + sum(len(node.ranks) for node in snapshot.absent[:MAX_ROWS])
+    return text + (
+        f"... and {words.counted(snapshot.world - listed, 'more rank')}\n" if listed < snapshot.world else ""
+    )
 
 
 def _who(views: Sequence[RankView]) -> tuple[str, str]:

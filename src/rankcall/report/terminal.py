@@ -8,8 +8,8 @@ from typing import TextIO
 from rankcall.model import words
 from rankcall.model.finding import Certainty, Finding, Location, Severity
 
-MOST_ROWS = 12
-MOST_EVIDENCE = 24
+MAX_ROWS = 12
+MAX_EVIDENCE = 24
 
 _COLOURS = {Severity.ERROR: "1;31", Severity.WARNING: "1;33", Severity.NOTE: "1;36"}
 _BOLD = "1"
@@ -37,7 +37,7 @@ def render(finding: Finding, colour: bool = False) -> str:
     advice = [f"fix: {finding.fix}"] if finding.fix else []
     if finding.severity is not Severity.NOTE:
         advice.append(f"more: rankcall explain {finding.code}")
-    blocks = [_cut(list(_rows(finding.locations)), MOST_ROWS), _cut(finding.evidence, MOST_EVIDENCE), advice]
+    blocks = [_cut(list(_rows(finding.locations)), MAX_ROWS), _cut(finding.evidence, MAX_EVIDENCE), advice]
     body = ["\n".join("  " + harmless(line).replace("\n", "\n    ") for line in block) for block in blocks if block]
     heading = f"{label}: {paint(harmless(finding.summary), _BOLD)}{doubt}"
     return ("\n\n" if finding.is_error else "\n").join([heading, *body]) + "\n"

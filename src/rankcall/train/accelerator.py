@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from rankcall.train import collectives, models, refused
+from rankcall.train import collectives, models, unsupported
 from rankcall.train.accumulation import GradientState
-from rankcall.train.checkpoint.checkpointer import Checkpointer
+from rankcall.train.annotate import announce
+from rankcall.train.checkpointer import Checkpointer
 from rankcall.train.data.prepare import skip_first_batches
 from rankcall.train.forwarding import Forwarded
 from rankcall.train.memory import release_memory
@@ -19,7 +20,6 @@ from rankcall.train.preparation import Preparer
 from rankcall.train.prepared import Prepared
 from rankcall.train.processes import Processes
 from rankcall.train.profiling import profile
-from rankcall.train.refused import Refused
 from rankcall.train.saving import Saving
 from rankcall.train.settings import arguments
 from rankcall.train.settings.deepspeed import DeepSpeedPlugin
@@ -39,7 +39,7 @@ from rankcall.train.state import AcceleratorState
 from rankcall.train.stepping import Stepping
 from rankcall.train.strategies import choose_strategy
 from rankcall.train.tracking import Trackers
-from rankcall.train.watchdog import announce
+from rankcall.train.unsupported import Refused
 
 
 class Accelerator(Processes, Stepping, Saving):
@@ -79,17 +79,17 @@ class Accelerator(Processes, Stepping, Saving):
 
     parallelism_config = None
     torch_device_mesh = None
-    tensor_parallel_rank = Refused(refused.PARALLELISM)
-    pipeline_parallel_rank = Refused(refused.PARALLELISM)
-    context_parallel_rank = Refused(refused.PARALLELISM)
+    tensor_parallel_rank = Refused(unsupported.PARALLELISM)
+    pipeline_parallel_rank = Refused(unsupported.PARALLELISM)
+    context_parallel_rank = Refused(unsupported.PARALLELISM)
     data_parallel_rank = Refused("Every rank is a data-parallel rank: use `process_index`.")
     data_parallel_shard_rank = Refused("Every rank is a data-parallel rank: use `process_index`.")
-    maybe_context_parallel = Refused(refused.PARALLELISM)
-    deepspeed_ulysses_dl_adapter = Refused(refused.PARALLELISM)
-    lomo_backward = Refused(refused.LOMO)
-    has_lomo_optimizer = Refused(refused.LOMO)
-    te_recipe_handler = Refused(refused.OTHER_FP8)
-    delayed_fp8_autocast = Refused(refused.OTHER_FP8)
+    maybe_context_parallel = Refused(unsupported.PARALLELISM)
+    deepspeed_ulysses_dl_adapter = Refused(unsupported.PARALLELISM)
+    lomo_backward = Refused(unsupported.LOMO)
+    has_lomo_optimizer = Refused(unsupported.LOMO)
+    te_recipe_handler = Refused(unsupported.OTHER_FP8)
+    delayed_fp8_autocast = Refused(unsupported.OTHER_FP8)
     has_fp8_handler = Refused("Read `fp8_enabled`.")
     flag_tensor = Refused("Use `set_trigger` and `check_trigger`.")
     init_handler = Refused("The process group exists already: pass InitProcessGroupKwargs in `kwargs_handlers`.")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankcall.train.annotate import announce
 from rankcall.train.errors import DistributedOperationException, by_rank, warn
 from rankcall.train.group import from_all_ranks
 from rankcall.train.nested import leaves, map_leaves, map_tensors
 from rankcall.train.state import PartialState
-from rankcall.train.watchdog import announce
 
 _REDUCTIONS = {"sum": "SUM", "mean": "SUM", "max": "MAX", "min": "MIN"}
 

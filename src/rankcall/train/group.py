@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from rankcall.train import environment
+from rankcall.train.annotate import announce
 from rankcall.train.environment import Seat
 from rankcall.train.errors import UnsupportedError, warn
-from rankcall.train.watchdog import announce
 
 
 def is_joined() -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from rankcall.train import environment, refused
+from rankcall.train import environment, unsupported
 from rankcall.train.availability import require
 from rankcall.train.settings.enums import PrecisionType
 
@@ -42,7 +42,7 @@ def notebook_launcher(
 ) -> None:
     """Call `function(*args)` on `num_processes` ranks of this node, by default one for each GPU."""
     if log_line_prefix_template is not None:
-        refused.refuse("`log_line_prefix_template`", "Use rankcall.logging, which names the rank.")
+        unsupported.refuse("`log_line_prefix_template`", "Use rankcall.logging, which names the rank.")
     variables = {"ACCELERATE_MIXED_PRECISION": PrecisionType(mixed_precision).value}
     ranks = num_processes or max(1, torch.accelerator.device_count())
     if ranks == num_nodes == 1:

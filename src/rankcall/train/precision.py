@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankcall.train import devices, environment, refused
+from rankcall.train import devices, environment, unsupported
 from rankcall.train.availability import require
 from rankcall.train.errors import UnsupportedError
 from rankcall.train.nested import convert_to_fp32
@@ -41,7 +41,7 @@ class Precision:
             return
         backend = environment.text("ACCELERATE_FP8_BACKEND") or "AO"
         if backend.upper() not in ("AO", "NO"):
-            refused.refuse(f"the fp8 backend {backend}", refused.OTHER_FP8)
+            unsupported.refuse(f"the fp8 backend {backend}", unsupported.OTHER_FP8)
         if not devices.supports_fp8(self.device) and not getattr(self.recipe.config, "emulate", False):
             raise UnsupportedError(
                 f"The device {self.device} cannot compute in fp8, which needs NVIDIA's compute capability 8.9 or AMD's "

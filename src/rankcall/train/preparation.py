@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from rankcall.train import models
+from rankcall.train.annotate import announce
 from rankcall.train.checkpoint.tensors import fit_state
 from rankcall.train.data.loader import DataLoaderShard
 from rankcall.train.data.prepare import prepare_data_loader
@@ -18,7 +19,6 @@ from rankcall.train.prepared import Prepared, remember
 from rankcall.train.settings.deepspeed import DummyOptim, DummyScheduler
 from rankcall.train.settings.handlers import wrong_class
 from rankcall.train.strategies.base import Strategy
-from rankcall.train.watchdog import announce
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from rankcall.train.annotate import announce
 from rankcall.train.group import is_joined
-from rankcall.train.watchdog import announce
 
 Function = Callable[..., Any]
 

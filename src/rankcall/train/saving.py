@@ -8,12 +8,12 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from rankcall.train import models
+from rankcall.train.annotate import announce
 from rankcall.train.checkpoint import export
-from rankcall.train.checkpoint.checkpointer import Checkpointer, add_hook
+from rankcall.train.checkpointer import Checkpointer, add_hook
 from rankcall.train.forwarding import Forwarded
 from rankcall.train.settings.options import PathLike, ProjectConfiguration
 from rankcall.train.strategies.base import Strategy
-from rankcall.train.watchdog import announce
 
 
 class Saving:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankcall.train.annotate import announce
 from rankcall.train.collectives import broadcast
 from rankcall.train.state import PartialState
-from rankcall.train.watchdog import announce
 
 # The generators of the host, under the keys that Accelerate's checkpoints use.
 HOST_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {

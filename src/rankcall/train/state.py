@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from rankcall.train import devices, environment, group, interop, refused
+from rankcall.train import accelerate_state, devices, environment, group, unsupported
 from rankcall.train.availability import require
 from rankcall.train.environment import Seat, parse_flag_from_env
 from rankcall.train.errors import warn
 from rankcall.train.processes import Processes
-from rankcall.train.refused import Refused
 from rankcall.train.settings.deepspeed import DeepSpeedPlugin
 from rankcall.train.settings.enums import DistributedType, PrecisionType
 from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
 from rankcall.train.settings.options import TorchDynamoPlugin
+from rankcall.train.unsupported import Refused
 
 
 class PartialState(Processes):
@@ -66,7 +66,7 @@ class PartialState(Processes):
         self.process_index, self.num_processes = seat.rank, seat.world_size
         self.local_process_index, self.local_num_processes = seat.local_rank, seat.local_size
         self.distributed_type = self.spread
-        interop.share_processes(self, self.spread.value)
+        accelerate_state.share_processes(self, self.spread.value)
 
     @property
     def spread(self) -> DistributedType:
@@ -140,8 +140,8 @@ class AcceleratorState(Processes):
 
     parallelism_config = None
     device_mesh = None
-    get_deepspeed_plugin = Refused(refused.ONE_ENGINE)
-    select_deepspeed_plugin = Refused(refused.ONE_ENGINE)
+    get_deepspeed_plugin = Refused(unsupported.ONE_ENGINE)
+    select_deepspeed_plugin = Refused(unsupported.ONE_ENGINE)
 
     def __init__(self) -> None:
         self.__dict__ = self._shared_state
@@ -188,8 +188,8 @@ class AcceleratorState(Processes):
 
     def share_with_accelerate(self) -> None:
         """Safe to repeat, since a script may load Accelerate at any time."""
-        interop.share_processes(self.processes, self.processes.spread.value)
-        interop.share_settings(self.mixed_precision)
+        accelerate_state.share_processes(self.processes, self.processes.spread.value)
+        accelerate_state.share_settings(self.mixed_precision)
 
     @property
     def initialized(self) -> bool:
@@ -234,9 +234,9 @@ def is_initialized() -> bool:
 
 def _launched_plugins() -> tuple[FullyShardedDataParallelPlugin | None, DeepSpeedPlugin | None]:
     if parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM"):
-        refused.refuse("--use_megatron_lm", refused.MEGATRON)
+        unsupported.refuse("--use_megatron_lm", unsupported.MEGATRON)
     if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
-        refused.refuse("--use_parallelism_config", refused.PARALLELISM)
+        unsupported.refuse("--use_parallelism_config", unsupported.PARALLELISM)
     return (
         FullyShardedDataParallelPlugin() if parse_flag_from_env("ACCELERATE_USE_FSDP") else None,
         DeepSpeedPlugin() if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") else None,

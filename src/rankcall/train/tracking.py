@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from rankcall.train import environment, refused
+from rankcall.train import environment, unsupported
 from rankcall.train.availability import is_installed, require
 from rankcall.train.errors import warn
 from rankcall.train.settings.options import PathLike
@@ -205,7 +205,7 @@ class Trackers:
         if name == "none":
             return []
         if name != "all" and name not in self.KINDS:
-            refused.refuse(f"the tracker {name!r}", refused.OTHER_TRACKER)
+            unsupported.refuse(f"the tracker {name!r}", unsupported.OTHER_TRACKER)
         names = [each for each in self.KINDS if name in ("all", each) and is_installed(each)]
         if not names:
             wanted = "tensorboard" if name == "all" else name

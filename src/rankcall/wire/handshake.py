@@ -5,24 +5,20 @@ import socket
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
-from rankcall.wire.link import Garbled, SocketLink
+from rankcall.wire.link import Garbled, SocketLink, WrongToken
 from rankcall.wire.messages import VERSION
 
 if TYPE_CHECKING:
     from rankcall.wire.token import Token
 
 TOKEN = "RANKCALL_TOKEN"
-PATIENCE = 10.0
+TIMEOUT = 10.0
 
 # The two differ so that an echo is not taken for an answer. The blank line makes a web server reply and hang up.
 _CALL, _ANSWER, _END = b"RANKCALL?", b"RANKCALL!", b"\r\n\r\n"
 
 
 class WrongVersion(ConnectionError):
-    pass
-
-
-class WrongToken(ConnectionError):
     pass
 
 
@@ -86,7 +82,7 @@ async def _bounded(steps: Awaitable[SocketLink], sock: socket.socket) -> SocketL
     """The stream gets a copy of the socket: closing its own behind its back would confuse the event loop."""
     with sock:
         try:
-            return await asyncio.wait_for(steps, PATIENCE)
+            return await asyncio.wait_for(steps, TIMEOUT)
         except ConnectionError:
             raise
         except (OSError, EOFError, asyncio.TimeoutError) as error:

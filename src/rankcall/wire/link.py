@@ -14,6 +14,10 @@ LARGEST_FIRST = 64 << 10  # Before the peer has said who it is.
 LARGEST_BACKLOG = 64 << 20  # A peer that reads this far behind is dropped.
 
 
+class WrongToken(ConnectionError):
+    """The two ends do not share one RANKCALL_TOKEN."""
+
+
 class Garbled(ConnectionError):
     """The peer sent something that is not a message."""
 

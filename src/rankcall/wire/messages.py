@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from rankcall.model.finding import Finding
 from rankcall.model.plan import Plan
-from rankcall.model.ranks import Pulse, RankView, Scene
-from rankcall.model.roll import Card
+from rankcall.model.ranks import JobSnapshot, Progress, RankView
+from rankcall.model.rendezvous import NodeInfo
 
-VERSION = 1  # Raised when an older agent would misread a message. A new field with a default does not need it.
+VERSION = 2  # Raised when an older agent would misread a message. A new field with a default does not need it.
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -19,7 +19,7 @@ class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
 class Hello(_Message, frozen=True):
     """A node asks to join."""
 
-    card: Card
+    info: NodeInfo
 
 
 class Welcome(_Message, frozen=True):
@@ -35,7 +35,7 @@ class OtherJob(_Message, frozen=True):
 class Ask(_Message, frozen=True):
     """On the side port: does a job like mine wait for me on another port? If so, the answer is the main node's Ask."""
 
-    card: Card
+    info: NodeInfo
 
 
 class Waiting(_Message, frozen=True):
@@ -60,7 +60,7 @@ class Beat(_Message, frozen=True):
     """A sign of life in either direction. From an agent it carries its ranks' progress."""
 
     attempt: int = 0
-    pulses: Sequence[Pulse] = ()
+    pulses: Sequence[Progress] = ()
 
 
 class Notice(_Message, frozen=True):
@@ -92,7 +92,7 @@ class Failing(_Message, frozen=True):
     rank: int
 
 
-class Look(_Message, frozen=True):
+class TakeSnapshot(_Message, frozen=True):
     number: int
 
 
@@ -131,9 +131,9 @@ class Over(_Message, frozen=True):
 
 
 class Evidence(_Message, frozen=True):
-    """The look behind a finding, for the run folder."""
+    """The snapshot behind a finding, for the run folder."""
 
-    scene: Scene
+    snapshot: JobSnapshot
 
 
 class Status(_Message, frozen=True):
@@ -144,5 +144,5 @@ class Status(_Message, frozen=True):
 
 Message = (
     Hello | Welcome | OtherJob | Ask | Waiting | Agreed | Rejoin | Beat | Notice | Parcel | Ready | Start | Failing
-    | Look | Views | Finished | Leaving | Stop | Over | Evidence | Status
+    | TakeSnapshot | Views | Finished | Leaving | Stop | Over | Evidence | Status
 )  # fmt: skip

@@ -10,8 +10,8 @@ from rankcall.wire.background import Tasks, in_thread
 
 SIDE_PORT = 29399
 SEGMENT = 536  # Every IP network carries segments of this size, so control traffic passes where large packets vanish.
-CONNECT_PATIENCE = 3.0
-RESOLVE_PATIENCE = 20.0
+CONNECT_TIMEOUT = 3.0
+RESOLVE_TIMEOUT = 20.0
 
 
 def listen(port: int) -> socket.socket:
@@ -76,7 +76,7 @@ async def resolve(name: str) -> list[str]:
         look_up(socket.AI_NUMERICHOST)
         return [name]  # As typed, since a link-local address needs its %interface.
     try:
-        return await asyncio.wait_for(in_thread(look_up), RESOLVE_PATIENCE)
+        return await asyncio.wait_for(in_thread(look_up), RESOLVE_TIMEOUT)
     except (asyncio.TimeoutError, UnicodeError) as error:
         raise socket.gaierror(socket.EAI_AGAIN, str(error) or "no answer from the name server") from None
 
@@ -118,7 +118,7 @@ async def _connect(address: str, port: int) -> tuple[socket.socket, str]:
         sock = undo.enter_context(socket.socket(family))
         tune(sock)
         try:
-            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(sock, target), CONNECT_PATIENCE)
+            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(sock, target), CONNECT_TIMEOUT)
         except asyncio.TimeoutError:
             raise TimeoutError(errno.ETIMEDOUT, "no answer") from None
         undo.pop_all()

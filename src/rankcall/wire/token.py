@@ -18,7 +18,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from rankcall.wire.handshake import WrongToken
+from rankcall.wire.link import WrongToken
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 

@@ -1,7 +1,7 @@
 """The flags of `accelerate launch`. Its config files use the same names as keys."""
 
 from rankcall.config import values
-from rankcall.config.flags.row import Flag, Table
+from rankcall.config.flags.flag import Flag, Table
 from rankcall.config.values import boolean, choice, count, either, number, several, text, whole
 
 NO_TPU = "rankcall does not start TPU jobs"

@@ -2,7 +2,7 @@
 
 from rankcall.config import values
 from rankcall.config.flags.accelerate import LAUNCHERS
-from rankcall.config.flags.row import Flag, Table
+from rankcall.config.flags.flag import Flag, Table
 from rankcall.config.values import choice, text, unless
 
 _NO_BINDING = "rankcall does not bind ranks to CPUs"

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from rankcall.config.flags import accelerate, deepspeed, own, torchrun
-from rankcall.config.flags.row import Flag, Table
+from rankcall.config.flags import accelerate, deepspeed, rankcall, torchrun
+from rankcall.config.flags.flag import Flag, Table
 from rankcall.model.request import Dialect
 
 Groups = Mapping[str, Table]
 
-OWN: Groups = {"rankcall's own": (*own.OWN, own.FORWARD_ENV)}
+OWN: Groups = {"rankcall's own": (*rankcall.OWN, rankcall.FORWARD_ENV)}
 ACCELERATE: Groups = {
     "Accelerate": accelerate.GENERAL,
     "Accelerate and torchrun": accelerate.ELASTIC,
@@ -26,7 +26,7 @@ GROUPS: Mapping[Dialect, Groups] = {
     "accelerate": {**OWN, **ACCELERATE},
     "torchrun": {**OWN, **TORCHRUN},
     "deepspeed": {**OWN, **DEEPSPEED},
-    "launch": {**OWN, "rankcall launch only": (own.HOSTS,), **ACCELERATE, **TORCHRUN, **DEEPSPEED},
+    "launch": {**OWN, "rankcall launch only": (rankcall.HOSTS,), **ACCELERATE, **TORCHRUN, **DEEPSPEED},
 }
 # What follows `rankcall` on the command line.
 COMMANDS: Mapping[Dialect, str] = {

@@ -1,7 +1,7 @@
 """The flags of `torchrun`, besides those that Accelerate shares. Each is also a variable: `PET_NNODES`."""
 
 from rankcall.config import values
-from rankcall.config.flags.row import Flag, Table
+from rankcall.config.flags.flag import Flag, Table
 from rankcall.config.values import choice, several, text
 from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT
 

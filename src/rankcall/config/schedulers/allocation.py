@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from rankcall.config.complaints import conflict
-from rankcall.config.given import Given, derived
+from rankcall.config.errors import conflict
+from rankcall.config.settings import Given, derived
 from rankcall.model.request import Share, UnderSrun
 from rankcall.model.setting import Setting
 from rankcall.model.words import counted

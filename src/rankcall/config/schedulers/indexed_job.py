@@ -5,8 +5,8 @@ import socket
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.given import derived, from_variable
 from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.settings import derived, from_variable
 from rankcall.model.setting import Setting
 
 HOSTS_FILE = "/etc/hosts"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.given import from_variable
 from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.settings import from_variable
 
 
 def is_elastic(environ: Mapping[str, str]) -> bool:

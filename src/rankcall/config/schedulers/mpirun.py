@@ -5,13 +5,13 @@ import sys
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.given import derived, from_variable
 from rankcall.config.schedulers import slurm
 from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.settings import derived, from_variable
 from rankcall.model.request import Share
 from rankcall.model.setting import Setting
 
-PMIX_PATIENCE = 10
+PMIX_TIMEOUT = 10
 # Rank, size, local rank and local size.
 _NAMES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -61,7 +61,7 @@ def _ask_pmix(environ: Mapping[str, str]) -> Setting[str] | None:
     command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "pmix.py")]
     try:
         answer = subprocess.run(
-            command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PMIX_PATIENCE
+            command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PMIX_TIMEOUT
         )
         host = values.address(answer.stdout)
     except (OSError, subprocess.TimeoutExpired, values.BadValue):

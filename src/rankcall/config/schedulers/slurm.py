@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 
 from rankcall.config import values
-from rankcall.config.given import from_variable
 from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.settings import from_variable
 from rankcall.model.request import Share, UnderSrun
 from rankcall.model.setting import Origin, Setting
 
@@ -122,8 +122,8 @@ def expand(node_list: str) -> list[str]:
         for place, part in enumerate(re.split(r"[][]", pattern)):
             parts.append(list(_numbers(part)) if place % 2 else [part])
             size *= len(parts[-1])
-            if len(names) + size > values.MOST_NODES or len(parts) > 32:
-                raise _bad(f"names more than the limit of {values.MOST_NODES:,} nodes")
+            if len(names) + size > values.MAX_NODES or len(parts) > 32:
+                raise _bad(f"names more than the limit of {values.MAX_NODES:,} nodes")
         if sum(max(map(len, part)) for part in parts) > _LONGEST_NAME:
             raise _bad(f"holds a name of more than {_LONGEST_NAME} characters")
         names += map("".join, product(*parts))
@@ -140,8 +140,8 @@ def _numbers(ranges: str) -> Iterator[str]:
         if not (found := _RANGE.fullmatch(written)) or int(found[2] or found[1]) < int(found[1]):
             raise _bad("is not a list of nodes")
         numbers = range(int(found[1]), int(found[2] or found[1]) + 1)
-        if (total := total + len(numbers)) > values.MOST_NODES:
-            raise _bad(f"names more than the limit of {values.MOST_NODES:,} nodes")
+        if (total := total + len(numbers)) > values.MAX_NODES:
+            raise _bad(f"names more than the limit of {values.MAX_NODES:,} nodes")
         yield from (str(number).zfill(len(found[1])) for number in numbers)
 
 

@@ -12,9 +12,9 @@ def _load_probe(boot: str) -> None:
     package = type(sys)("_rankcall_probe")
     package.__path__ = [os.path.dirname(boot)]
     sys.modules[package.__name__] = package
-    early = __import__("_rankcall_probe.early", fromlist=["start"])
-    package.__dict__["annotate"] = early.annotate
-    early.start()
+    startup = __import__("_rankcall_probe.startup", fromlist=["start"])
+    package.__dict__["annotate"] = startup.state.annotate
+    startup.start()
 
 
 def _load_next() -> None:

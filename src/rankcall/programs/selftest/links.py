@@ -12,63 +12,63 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from .bench import Bench, Skipped
+from .context import Context, Skipped
 
 SIZES = {"cpu": (1 << 16, 1 << 18, 1 << 20, 1 << 22), "cuda": (1 << 16, 1 << 20, 1 << 23, 1 << 26)}
 REPEATS = 5  # The best counts: a busy host makes some transfers slow, a slow link makes all of them so.
 LONGEST_TRANSFER = 0.1  # Seconds; no larger size follows one that takes longer.
 
 
-def in_one_group(bench: Bench) -> str:
-    if bench.world == 1:
+def in_one_group(context: Context) -> str:
+    if context.world == 1:
         raise Skipped("there is only one rank")
-    for pairs in bench.orders["rounds"]:
-        bench.tell()
+    for pairs in context.orders["rounds"]:
+        context.tell()
         for pair in pairs:
-            if bench.rank in pair:
-                _both_ways(bench, pair, sum(pair) - bench.rank)
-        bench.barrier()
+            if context.rank in pair:
+                _both_ways(context, pair, sum(pair) - context.rank)
+        context.barrier()
     return ""
 
 
-def each_alone(bench: Bench) -> str:
+def each_alone(context: Context) -> str:
     """Gives each pair a group of its own, in child processes, so that a pair that hangs or crashes harms no other."""
-    for number, pairs in enumerate(bench.orders["rounds"]):
-        bench.tell()
-        _in_child(bench, number, None)
+    for number, pairs in enumerate(context.orders["rounds"]):
+        context.tell()
+        _in_child(context, number, None)
         for pair in pairs:
-            if bench.rank in pair and not _in_child(bench, number, pair):
-                bench.tell(broken=pair)
-    _in_child(bench, -1, None)
+            if context.rank in pair and not _in_child(context, number, pair):
+                context.tell(broken=pair)
+    _in_child(context, -1, None)
     return ""
 
 
-def _in_child(bench: Bench, number: int, pair: list[int] | None) -> bool:
+def _in_child(context: Context, number: int, pair: list[int] | None) -> bool:
     """With no pair, waits for all ranks. This process never touches CUDA or a socket, so it is safe to fork."""
-    patience = bench.orders["pair_patience"]
+    timeout = context.orders["pair_timeout"]
     child = os.fork()
     if child:
         return os.waitpid(child, 0)[1] == 0
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        store = open_store(f"round {number}", 10 * patience)
+        store = open_store(f"round {number}", 10 * timeout)
         if pair is None:
-            meet(store, bench.world)
+            meet(store, context.world)
         else:
-            signal.alarm(round(patience))  # Its default action ends a process even inside a library.
-            bench.take_device()
-            own = pair.index(bench.rank)
-            dist.init_process_group(bench.backend, store=PrefixStore(str(pair), store), rank=own, world_size=2)
-            _both_ways(bench, pair, 1 - own)
-            bench.barrier()
+            signal.alarm(round(timeout))  # Its default action ends a process even inside a library.
+            context.take_device()
+            own = pair.index(context.rank)
+            dist.init_process_group(context.backend, store=PrefixStore(str(pair), store), rank=own, world_size=2)
+            _both_ways(context, pair, 1 - own)
+            context.barrier()
         os._exit(0)
     finally:
         os._exit(1)
 
 
-def open_store(name: str, patience: float) -> Any:
+def open_store(name: str, timeout: float) -> Any:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = TCPStore(address, port, is_master=False, timeout=timedelta(seconds=patience), wait_for_workers=False)
+    store = TCPStore(address, port, is_master=False, timeout=timedelta(seconds=timeout), wait_for_workers=False)
     return PrefixStore(name, store)
 
 
@@ -78,29 +78,29 @@ def meet(store: Any, world: int) -> None:
     store.wait(["all"])
 
 
-def _both_ways(bench: Bench, pair: list[int], other: int) -> None:
+def _both_ways(context: Context, pair: list[int], other: int) -> None:
     """`other` is the partner's rank in the default group."""
     for source, target in (pair, pair[::-1]):
-        if bench.rank == source:
-            bench.tell(sent_to=target, bandwidth=_send(bench, other))
+        if context.rank == source:
+            context.tell(sent_to=target, bandwidth=_send(context, other))
         else:
-            _receive(bench, other, source)
+            _receive(context, other, source)
 
 
-def _send(bench: Bench, other: int) -> float:
-    best, reply = 0.0, bench.blank(1)
-    for size in SIZES[bench.device.type]:
-        sent, times = bench.payload(size, size // 4), []
+def _send(context: Context, other: int) -> float:
+    best, reply = 0.0, context.blank(1)
+    for size in SIZES[context.device.type]:
+        sent, times = context.payload(size, size // 4), []
         for _ in range(REPEATS):
             dist.recv(reply, other)  # The receiver has finished comparing.
-            bench.settle()
+            context.settle()
             began = time.perf_counter()
             dist.send(sent, other)
             dist.recv(reply, other)
-            bench.settle()
+            context.settle()
             times.append(time.perf_counter() - began)
             is_enough = len(times) > 1 and min(times) > LONGEST_TRANSFER
-            dist.send(bench.blank(1) + int(is_enough), other)
+            dist.send(context.blank(1) + int(is_enough), other)
             if is_enough:
                 break
         # A throttle lets a first burst through, so only the largest size counts, and of a slow one the last try.
@@ -110,18 +110,18 @@ def _send(bench: Bench, other: int) -> float:
     return best
 
 
-def _receive(bench: Bench, other: int, source: int) -> None:
-    flag, damaged = bench.blank(1), False
-    for size in SIZES[bench.device.type]:
-        expected = bench.payload(size, size // 4)
+def _receive(context: Context, other: int, source: int) -> None:
+    flag, damaged = context.blank(1), False
+    for size in SIZES[context.device.type]:
+        expected = context.payload(size, size // 4)
         for _ in range(REPEATS):
-            got = bench.blank(size // 4)
+            got = context.blank(size // 4)
             dist.send(flag, other)
             dist.recv(got, other)
             dist.send(flag, other)
             if not damaged and not torch.equal(got, expected):
                 damaged = True
-                bench.tell(damaged=[source, bench.rank])
+                context.tell(damaged=[source, context.rank])
             dist.recv(flag, other)
             if int(flag):
                 return

@@ -12,30 +12,30 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from .bench import Bench, Skipped
+from .context import Context, Skipped
 
 STEPS, RATE, BATCH, WIDTH = 4, 0.1, 8, 32
-MOST_BATCHES = 4096  # With accumulation, and with the steps that fp16 skips while it finds its loss scale.
+MAX_BATCHES = 4096  # With accumulation, and with the steps that fp16 skips while it finds its loss scale.
 LOSS_SCALE = 1024.0
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHARDING = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_FSDP": "FSDP"}
 
 
-def train(bench: Bench) -> str:
+def train(context: Context) -> str:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     strategy = next((name for key, name in SHARDING.items() if os.environ.get(key, "").lower() == "true"), "DDP")
     if precision not in DTYPES:
         raise Skipped(f"the test's model is too small for {precision}")
-    if precision == "fp16" and bench.device.type == "cpu":
+    if precision == "fp16" and context.device.type == "cpu":
         raise Skipped("fp16 needs a GPU")
     deepspeed = _deepspeed_file() if strategy == "DeepSpeed" else {}
     if "optimizer" in deepspeed or "scheduler" in deepspeed:
         raise Skipped("the DeepSpeed config brings its own optimizer or scheduler, which one process cannot repeat")
-    probe = _batch(bench.world)[0]
-    got = _with_ddp(bench, DTYPES[precision], probe) if strategy == "DDP" else _with_accelerator(bench, probe)
+    probe = _batch(context.world)[0]
+    got = _with_ddp(context, DTYPES[precision], probe) if strategy == "DDP" else _with_accelerator(context, probe)
     clip = deepspeed.get("gradient_clipping", "auto")
     clip = os.environ.get("ACCELERATE_GRADIENT_CLIPPING", "") if clip == "auto" else str(clip)
-    before, after = _alone(bench.world, probe, float(clip) if strategy == "DeepSpeed" and clip[:1].isdigit() else 0)
+    before, after = _alone(context.world, probe, float(clip) if strategy == "DeepSpeed" and clip[:1].isdigit() else 0)
     error = float((got.float().cpu() - after).norm() / (after - before).norm())
     is_exact = precision == "no" and not any(deepspeed.get(name, {}).get("enabled") is True for name in DTYPES)
     if not error < (0.01 if is_exact else 0.1):
@@ -86,22 +86,22 @@ def _alone(world: int, probe: torch.Tensor, clip: float) -> tuple[torch.Tensor, 
     return before, model(probe).detach()
 
 
-def _with_ddp(bench: Bench, dtype: torch.dtype, probe: torch.Tensor) -> Any:
-    model = _model().to(bench.device)
+def _with_ddp(context: Context, dtype: torch.dtype, probe: torch.Tensor) -> Any:
+    model = _model().to(context.device)
     wrapped = DistributedDataParallel(model)
-    inputs, targets = (part.to(bench.device) for part in _batch(bench.rank))
+    inputs, targets = (part.to(context.device) for part in _batch(context.rank))
     for _ in range(STEPS):
         if dtype == torch.float32:
             loss = _loss(wrapped, inputs, targets)
         else:
-            with torch.autocast(bench.device.type, dtype):
+            with torch.autocast(context.device.type, dtype):
                 loss = _loss(wrapped, inputs, targets)
         torch.autograd.backward(loss * LOSS_SCALE)
         _descend(model, LOSS_SCALE)
-    return model(probe.to(bench.device)).detach()
+    return model(probe.to(context.device)).detach()
 
 
-def _with_accelerator(bench: Bench, probe: torch.Tensor) -> Any:
+def _with_accelerator(context: Context, probe: torch.Tensor) -> Any:
     # These name parts of the user's own model, or would spend minutes compiling this one.
     os.environ.update(ACCELERATE_DYNAMO_BACKEND="NO", FSDP_AUTO_WRAP_POLICY="NO_WRAP")
     os.environ.update(FSDP_ACTIVATION_CHECKPOINTING="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
@@ -109,9 +109,9 @@ def _with_accelerator(bench: Bench, probe: torch.Tensor) -> Any:
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(probe), batch_size=BATCH)  # Tells the size.
     model, optimizer, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters(), RATE), loader)
     kind = next(model.parameters()).dtype
-    inputs, targets = (part.to(bench.device) for part in _batch(bench.rank))
+    inputs, targets = (part.to(context.device) for part in _batch(context.rank))
     steps = 0
-    for _ in range(MOST_BATCHES):
+    for _ in range(MAX_BATCHES):
         with accelerator.accumulate(model):
             accelerator.backward(_loss(model, inputs.to(kind), targets))
             optimizer.step()
@@ -120,7 +120,7 @@ def _with_accelerator(bench: Bench, probe: torch.Tensor) -> Any:
         if steps == STEPS:
             break
     with torch.no_grad():
-        return model(probe.to(bench.device, kind))
+        return model(probe.to(context.device, kind))
 
 
 def _rankcall() -> Any:

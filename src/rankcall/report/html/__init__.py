@@ -9,7 +9,7 @@ from rankcall.model import words
 from rankcall.model.finding import Report
 from rankcall.model.measurements import Measurements
 from rankcall.model.plan import Plan
-from rankcall.model.ranks import Scene
+from rankcall.model.ranks import JobSnapshot
 from rankcall.model.secrets import redact
 from rankcall.report.html import charts, ranks
 from rankcall.report.terminal import harmless
@@ -19,7 +19,7 @@ def render(
     report: Report,
     title: str,
     *,
-    scene: Scene | None = None,
+    snapshot: JobSnapshot | None = None,
     plan: Plan | None = None,
     measurements: Measurements | None = None,
     environ: Mapping[str, str] | None = None,
@@ -39,11 +39,11 @@ def render(
         lstrip_blocks=True,
     )
     environment.filters.update(ranks=words.ranks, counted=words.counted, rate=words.rate, time=words.latency)
-    views = scene.ranks if scene else ()
+    views = snapshot.ranks if snapshot else ()
     return environment.get_template("page.html").render(
         title=title,
         report=report,
-        grid=ranks.grid(report, scene, plan, measurements),
+        grid=ranks.grid(report, snapshot, plan, measurements),
         states=ranks.STATES,
         timelines=ranks.timelines(views),
         folds=ranks.folds(views),

@@ -8,7 +8,7 @@ from rankcall.model import words
 from rankcall.model.measurements import Pair, Point
 
 LEFT, RIGHT, TOP, BOTTOM = 84, 690, 16, 220  # The plot's edges, in the units of the SVG.
-MOST_SIDE = 32  # Beyond so many ranks, a cell of the matrix stands for a block of pairs and shows its worst.
+MAX_SIDE = 32  # Beyond so many ranks, a cell of the matrix stands for a block of pairs and shows its worst.
 
 _WORST_FIRST = ["corrupted", "failed", "slow", "passed"]
 
@@ -56,7 +56,7 @@ def matrix(pairs: Sequence[Pair]) -> Matrix | None:
     ranks = sorted({rank for pair in pairs for rank in (pair.source, pair.target)})
     if not ranks:
         return None
-    block = math.ceil(len(ranks) / MOST_SIDE)
+    block = math.ceil(len(ranks) / MAX_SIDE)
     index = {rank: position // block for position, rank in enumerate(ranks)}
     labels = [words.spans(ranks[start : start + block]) for start in range(0, len(ranks), block)]
     rows: list[list[Pair | None]] = [[None] * len(labels) for _ in labels]

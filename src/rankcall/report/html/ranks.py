@@ -9,11 +9,11 @@ from rankcall.model.calls import Call, Frame, GroupView
 from rankcall.model.finding import Report
 from rankcall.model.measurements import Measurements
 from rankcall.model.plan import Plan
-from rankcall.model.ranks import RankView, Scene
+from rankcall.model.ranks import JobSnapshot, RankView
 
-MOST_CELLS = 16_384
-MOST_GROUPS = 6
-MOST_ROWS = 12
+MAX_CELLS = 16_384
+MAX_GROUPS = 6
+MAX_ROWS = 12
 BEFORE, AFTER = 5, 2  # Collectives shown on each side of the parting.
 
 STATES = {
@@ -48,18 +48,20 @@ class Fold(NamedTuple):
     frames: Sequence[Frame]  # Outermost first, as Python prints them.
 
 
-def grid(report: Report, scene: Scene | None, plan: Plan | None, measurements: Measurements | None) -> list[Node]:
+def grid(
+    report: Report, snapshot: JobSnapshot | None, plan: Plan | None, measurements: Measurements | None
+) -> list[Node]:
     cause = next((finding for finding in report.findings if finding.is_error), None)
     guilty, guilty_hosts = (set(cause.ranks), set(cause.nodes)) if cause else (set(), set())
-    views = {view.rank: view for view in (scene.ranks if scene else ()) if view.rank >= 0}
-    hosts = dict.fromkeys(range(min(scene.world, MOST_CELLS) if scene else 0), "")
+    views = {view.rank: view for view in (snapshot.ranks if snapshot else ()) if view.rank >= 0}
+    hosts = dict.fromkeys(range(min(snapshot.world, MAX_CELLS) if snapshot else 0), "")
     hosts |= {rank: view.host for rank, view in views.items()}
-    hosts |= {rank: absence.host for absence in (scene.absent if scene else ()) for rank in absence.ranks}
+    hosts |= {rank: absence.host for absence in (snapshot.absent if snapshot else ()) for rank in absence.ranks}
     hosts |= {device.rank: device.node for device in (measurements.placement if measurements else ())}
-    hosts |= {rank: member.host for member in (plan.members if plan else ()) for rank in member.ranks[:MOST_CELLS]}
+    hosts |= {rank: member.host for member in (plan.members if plan else ()) for rank in member.ranks[:MAX_CELLS]}
     unseen = "done" if report.outcome == "ok" and (plan or measurements) else "alive" if measurements else "silent"
     by_host: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    for rank in sorted(hosts)[:MOST_CELLS]:
+    for rank in sorted(hosts)[:MAX_CELLS]:
         state = "fault" if rank in guilty else _state(views[rank]) if rank in views else unseen
         by_host[hosts[rank]].append((rank, state))
     return [Node(host, host in guilty_hosts, cells) for host, cells in by_host.items()]
@@ -80,7 +82,7 @@ def timelines(views: Sequence[RankView]) -> list[Timeline]:
         for group in view.groups:
             sides[group.key][view.rank] = group
     found = [timeline for by_rank in sides.values() if (timeline := _timeline(by_rank))]
-    return sorted(found, key=lambda timeline: timeline.parted is None)[:MOST_GROUPS]
+    return sorted(found, key=lambda timeline: timeline.parted is None)[:MAX_GROUPS]
 
 
 def _timeline(by_rank: dict[int, GroupView]) -> Timeline | None:
@@ -102,7 +104,7 @@ def _timeline(by_rank: dict[int, GroupView]) -> Timeline | None:
     rows = sorted(((ranks, list(cells)) for cells, ranks in alike.items()), key=lambda row: len(row[0]))
     group = next(iter(by_rank.values()))
     title = f"{'The default group' if group.name == '0' else f'Group {group.name}'} ({group.backend})"
-    return Timeline(title, numbers, parted, rows[:MOST_ROWS], sum(len(ranks) for ranks, _ in rows[MOST_ROWS:]))
+    return Timeline(title, numbers, parted, rows[:MAX_ROWS], sum(len(ranks) for ranks, _ in rows[MAX_ROWS:]))
 
 
 def _cell(group: GroupView, call: Call | None, number: int) -> tuple[str, str, str]:
@@ -131,4 +133,4 @@ def folds(views: Sequence[RankView]) -> list[Fold]:
             lines = tuple((frame.file.rpartition("/")[2], frame.line) for frame in stack)
             key = view.raised and view.raised.type, lines
             alike.setdefault(key, Fold([], headline, stack[::-1])).ranks.extend([view.rank] * (view.rank >= 0))
-    return sorted(alike.values(), key=lambda fold: len(fold.ranks))[: 2 * MOST_ROWS]
+    return sorted(alike.values(), key=lambda fold: len(fold.ranks))[: 2 * MAX_ROWS]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankcall.train.checkpoint import folder
+from rankcall.train.checkpoint import atomic
 from rankcall.train.errors import CheckpointError, by_rank
 from rankcall.train.group import from_all_ranks
 
@@ -69,7 +69,7 @@ class Saved:
     load_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.manifest = folder.read_manifest(self.path) or {}
+        self.manifest = atomic.read_manifest(self.path) or {}
 
     @property
     def world_size(self) -> int | None:
@@ -97,7 +97,7 @@ class Saved:
                 now = f"has {path.stat().st_size}" if path.is_file() else "is missing"
                 raise CheckpointError(
                     f"{path} was saved with {size} bytes and now {now}. Copy the checkpoint again or, if you changed "
-                    f"it on purpose, remove {folder.MANIFEST} from it."
+                    f"it on purpose, remove {atomic.MANIFEST} from it."
                 )
         return self.path / name
 
@@ -108,3 +108,11 @@ class Saved:
         options = {"map_location": "cpu", "weights_only": True, **options, **self.load_options}
         with torch.serialization.safe_globals(ours):
             return torch.load(self.file(name), **options)
+
+
+def parameters_by_key(saved_groups: list[dict[str, Any]], parameters: list[Any]) -> dict[Any, Any]:
+    """The keys are numbers, or names in Accelerate's FSDP checkpoints. torch pairs them by order too."""
+    keys = [key for group in saved_groups for key in group["params"]]
+    if len(keys) != len(parameters):
+        raise CheckpointError(f"The saved optimizer has {len(keys)} parameters, and this one has {len(parameters)}.")
+    return dict(zip(keys, parameters, strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rankcall.train.availability import require
-from rankcall.train.checkpoint import folder, tensors
+from rankcall.train.checkpoint import atomic, tensors
 from rankcall.train.checkpoint.contents import Saved
 from rankcall.train.errors import CheckpointError
 from rankcall.train.settings.options import PathLike
@@ -36,7 +36,7 @@ def _replacing(destination: Path) -> Iterator[Path]:
         yield Path(scratch)
         written = sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".json")
         for path in written:
-            folder.flush(path)
+            atomic.flush(path)
         for path in written:
             path.replace(destination / path.name)
 
@@ -106,7 +106,7 @@ def merge_fsdp_weights(
         raise ValueError(f"remove_checkpoint_dir would remove the merged weights too. Write them outside {source}.")
     state = PartialState()
     if state.is_main_process:
-        folder.finish_publishing(source)
+        atomic.finish_publishing(source)
         write_model(_read_merged(Saved(source)), destination, 2**62, safe_serialization)
         if remove_checkpoint_dir:
             shutil.rmtree(source)
@@ -120,7 +120,7 @@ def _read_merged(saved: Saved) -> Mapping[str, torch.Tensor]:
         if any(path.stat().st_size == 0 for path in saved.file("pytorch_model").glob("*optim_states.pt")):
             raise CheckpointError(
                 f"{saved.path} holds only one node's ZeRO partitions. Copy the other nodes' over the empty files in "
-                f"pytorch_model/, and remove {folder.MANIFEST}."
+                f"pytorch_model/, and remove {atomic.MANIFEST}."
             )
         merger = require("deepspeed.utils.zero_to_fp32", "Merging a ZeRO checkpoint")
         return dict(merger.get_fp32_state_dict_from_zero_checkpoint(str(saved.path), saved.file("pytorch_model").name))

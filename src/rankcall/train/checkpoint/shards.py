@@ -12,8 +12,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from rankcall.train.checkpoint.contents import Draft
-from rankcall.train.checkpoint.tensors import parameters_by_key
+from rankcall.train.checkpoint.contents import Draft, parameters_by_key
 from rankcall.train.errors import CheckpointError
 from rankcall.train.models import is_sharded
 

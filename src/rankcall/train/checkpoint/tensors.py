@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rankcall.train.availability import require
-from rankcall.train.checkpoint.contents import Saved, numbered
+from rankcall.train.checkpoint.contents import Saved, numbered, parameters_by_key
 from rankcall.train.errors import CheckpointError
 from rankcall.train.models import is_sharded, plain_name
 
@@ -115,11 +115,3 @@ def load_optimizer(saved: Saved, index: int, optimizer: Any) -> None:
                 fitted = fit_state(state["state"][key], parameter)
                 state["state"][key] = {k: v.clone() if torch.is_tensor(v) else v for k, v in fitted.items()}
     optimizer.load_state_dict(state)
-
-
-def parameters_by_key(saved_groups: list[dict[str, Any]], parameters: list[Any]) -> dict[Any, Any]:
-    """The keys are numbers, or names in Accelerate's FSDP checkpoints. torch pairs them by order too."""
-    keys = [key for group in saved_groups for key in group["params"]]
-    if len(keys) != len(parameters):
-        raise CheckpointError(f"The saved optimizer has {len(keys)} parameters, and this one has {len(parameters)}.")
-    return dict(zip(keys, parameters, strict=True))

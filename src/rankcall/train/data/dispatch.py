@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from rankcall.train import seeds
-from rankcall.train.data.bookmark import Bookmark
+from rankcall.train.annotate import announce
 from rankcall.train.data.loader import DataLoaderShard, Delivery, Step
+from rankcall.train.data.position import Position
 from rankcall.train.nested import concatenate, count_rows, find_batch_size, leaves, map_tensors, slice_tensors
 from rankcall.train.state import PartialState
-from rankcall.train.watchdog import announce
 
 _CANNOT_JOIN = (TypeError, ValueError, RuntimeError, LookupError)
 
@@ -43,7 +43,7 @@ class DataLoaderDispatcher(DataLoaderShard):
             if len(group) == self.reads_per_step or not self.drop_short_round:
                 yield group
 
-    def _steps(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[Step]:
+    def _steps(self, mark: Position, saved: Position | None) -> Iterator[Step]:
         if PartialState().is_main_process:
             rounds = self._deal(mark, saved)
         else:
@@ -55,7 +55,7 @@ class DataLoaderDispatcher(DataLoaderShard):
             if step[1]:
                 return
 
-    def _draw_as_if_opened(self, mark: Bookmark) -> None:
+    def _draw_as_if_opened(self, mark: Position) -> None:
         """Under Accelerate every rank opens the loader, which moves the random state that its dropout then uses."""
         if not mark.workers_seeded:
             seeds.draw_seed()
@@ -82,7 +82,7 @@ class DataLoaderDispatcher(DataLoaderShard):
             dist.scatter_object_list(received, messages if dist.get_rank() == 0 else None)
         return received[0]
 
-    def _deal(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[list[Step]]:
+    def _deal(self, mark: Position, saved: Position | None) -> Iterator[list[Step]]:
         mark.spare_rows = saved.spare_rows if saved else None
         for batches, last in self._read_ahead(mark, saved):
             if mark.spare_rows is None:

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from rankcall.train import seeds
 from rankcall.train.accumulation import GradientState
+from rankcall.train.annotate import announce
 from rankcall.train.availability import require
-from rankcall.train.data.bookmark import Bookmark, Progress
+from rankcall.train.data.position import Position, Progress
 from rankcall.train.data.samplers import Skipping
 from rankcall.train.nested import send_to_device
-from rankcall.train.watchdog import announce
 
 _CARRIED_OVER = (
     "num_workers",
@@ -120,7 +120,7 @@ class DataLoaderShard(DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers and the data set. The loader does this by itself at the start of each loop."""
         if epoch != self.progress.now.epoch:
-            self.progress.now = Bookmark(epoch, previous_length=self.progress.now.previous_length)
+            self.progress.now = Position(epoch, previous_length=self.progress.now.previous_length)
         layer: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
         layers = [self.dataset]
         while layer is not None and not any(layer is seen for seen in layers):
@@ -133,14 +133,14 @@ class DataLoaderShard(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         now = self.progress.now
         if self.progress.at_last_batch:
-            now = Bookmark(now.epoch + 1, previous_length=now.position)
+            now = Position(now.epoch + 1, previous_length=now.position)
         if not now.position:
             now = replace(now, workers_seeded=self.progress.workers_seeded)
         return vars(replace(now, generators=self._generator_states()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next loop deals the saved epoch again. A stateful loader also skips what was handed out."""
-        saved = Bookmark.from_state(state_dict)
+        saved = Position.from_state(state_dict)
         self.progress.now, self.progress.at_last_batch, self.progress.restored = saved, False, True
         self.progress.workers_seeded = self.persistent_workers and (saved.workers_seeded or saved.position > 0)
         self._restore_generators(saved.generators)
@@ -176,16 +176,16 @@ class DataLoaderShard(DataLoader[Any]):
         finally:
             mark.in_loop = False
             running.remove(self)
-        progress.now, progress.at_last_batch = Bookmark(mark.epoch + 1, previous_length=mark.position), False
+        progress.now, progress.at_last_batch = Position(mark.epoch + 1, previous_length=mark.position), False
 
-    def _begin_epoch(self, skip: int, saved: Bookmark | None) -> Bookmark:
+    def _begin_epoch(self, skip: int, saved: Position | None) -> Position:
         self._restore_generators(saved.generators_at_start if saved else {})
         # In mid-epoch the global generators are where the checkpoint put them, and must stay there.
         kinds = [kind for kind in self.delivery.rng_types if saved is None or kind == "generator"]
         with announce("iter(dataloader)"):
             seeds.synchronize_rng_states(kinds, self.delivery.generators.get("sampler"))
         self.set_epoch(self.iteration)
-        self.progress.now = Bookmark(
+        self.progress.now = Position(
             self.iteration,
             position=skip,
             in_loop=True,
@@ -196,7 +196,7 @@ class DataLoaderShard(DataLoader[Any]):
         self.progress.workers_seeded = self.persistent_workers
         return self.progress.now
 
-    def _steps(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[Step]:
+    def _steps(self, mark: Position, saved: Position | None) -> Iterator[Step]:
         for batch, last in self._read_ahead(mark, saved):
             yield batch, last, self._real_samples() if last else -1
 
@@ -208,7 +208,7 @@ class DataLoaderShard(DataLoader[Any]):
             return -1
         return delivery.total_samples % delivery.total_batch_size
 
-    def _read_ahead(self, mark: Bookmark, saved: Bookmark | None) -> Iterator[tuple[Any, bool]]:
+    def _read_ahead(self, mark: Position, saved: Position | None) -> Iterator[tuple[Any, bool]]:
         """Each read, and whether it is the last. The bookmark keeps what is needed to repeat the read ahead."""
         reads = self._group(self._open(mark.position)) if saved is None else self._reopen(mark.position, saved)
         current = next(reads, _END)
@@ -224,7 +224,7 @@ class DataLoaderShard(DataLoader[Any]):
             yield current, following is _END
             current = following
 
-    def _reopen(self, skip: int, saved: Bookmark) -> Iterator[Any]:
+    def _reopen(self, skip: int, saved: Position) -> Iterator[Any]:
         """Start the saved epoch under the random states that it had, then put the present ones back."""
         present, at_bookmark = seeds.host_states(), skip == saved.position
         seeds.restore_host_states(saved.host_at_start)

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from rankcall.train import environment, refused
+from rankcall.train import environment, unsupported
 from rankcall.train.errors import warn
 from rankcall.train.settings.handlers import adopt
 from rankcall.train.settings.options import DataLoaderConfiguration, GradientAccumulationPlugin
 
 _REFUSED_ARGUMENTS = {
-    "torch_tp_plugin": refused.PARALLELISM,
-    "parallelism_config": refused.PARALLELISM,
-    "megatron_lm_plugin": refused.MEGATRON,
+    "torch_tp_plugin": unsupported.PARALLELISM,
+    "parallelism_config": unsupported.PARALLELISM,
+    "megatron_lm_plugin": unsupported.MEGATRON,
 }
 _ALTERNATIVES = (("dynamo_backend", "dynamo_plugin"), ("deepspeed_plugin", "deepspeed_plugins"))
 
@@ -21,9 +21,9 @@ def check(arguments: dict[str, Any]) -> None:
     given = {name: value for name, value in arguments.items() if value is not None}
     for name, value in given.items():
         if name in _REFUSED_ARGUMENTS:
-            refused.refuse(f"`{name}`", _REFUSED_ARGUMENTS[name])
+            unsupported.refuse(f"`{name}`", _REFUSED_ARGUMENTS[name])
         if name.startswith("deepspeed") and isinstance(value, dict):
-            refused.refuse("several DeepSpeed plugins", refused.ONE_ENGINE)
+            unsupported.refuse("several DeepSpeed plugins", unsupported.ONE_ENGINE)
     for first, second in _ALTERNATIVES:
         if first in given and second in given:
             raise ValueError(f"Both {first} and {second} are given. Keep one.")

@@ -9,7 +9,7 @@ import torch
 
 from rankcall.train import environment
 from rankcall.train.errors import warn
-from rankcall.train.refused import refuse
+from rankcall.train.unsupported import refuse
 
 # Each strategy: whether weights are freed after the forward pass, and over which ranks they are sharded.
 # The order is that of torch's ShardingStrategy, whose numbers old config files hold.

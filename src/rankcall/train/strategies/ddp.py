@@ -9,6 +9,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from rankcall.train import environment, models
+from rankcall.train.annotate import is_watched
 from rankcall.train.errors import ModelMismatchError, warn
 from rankcall.train.forwarding import Forwarded
 from rankcall.train.group import from_all_ranks
@@ -18,7 +19,6 @@ from rankcall.train.settings.handlers import Handlers
 from rankcall.train.settings.options import DistributedDataParallelKwargs
 from rankcall.train.state import AcceleratorState
 from rankcall.train.strategies.base import Strategy
-from rankcall.train.watchdog import is_watched
 
 
 class DDPStrategy(Strategy):

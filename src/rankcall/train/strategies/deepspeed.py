@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankcall.train import models, refused
+from rankcall.train import models, unsupported
 from rankcall.train.accumulation import GradientState
 from rankcall.train.availability import require
 from rankcall.train.checkpoint.contents import Draft, Saved
@@ -54,7 +54,7 @@ def _is_engine_scheduler(value: object) -> bool:
 def _only(objects: list[Any], matches: Callable[[Any], bool], what: str) -> Any:
     found = [value for value in objects if matches(value)]
     if len(found) > 1:
-        refused.refuse(f"a way to prepare two {what}s in one call under DeepSpeed", refused.ONE_ENGINE)
+        unsupported.refuse(f"a way to prepare two {what}s in one call under DeepSpeed", unsupported.ONE_ENGINE)
     return found[0] if found else None
 
 
@@ -70,7 +70,7 @@ class DeepSpeedStrategy(Strategy):
         self.gradients = GradientState()
         self._holding_back = False
         if plugin.get_value("tensor_parallel.autotp_size", 0) > 1:
-            refused.refuse("DeepSpeed's tensor parallelism", refused.PARALLELISM)
+            unsupported.refuse("DeepSpeed's tensor parallelism", unsupported.PARALLELISM)
         if each_node:
             plugin.hf_ds_config.set_value("checkpoint.use_node_local_storage", True)
 
@@ -89,7 +89,7 @@ class DeepSpeedStrategy(Strategy):
                 "DeepSpeed builds its engine from the model and the optimizer. Give `prepare` both at once."
             )
         if self.engine is not None:
-            refused.refuse("a second trained model under DeepSpeed", refused.ONE_ENGINE)
+            unsupported.refuse("a second trained model under DeepSpeed", unsupported.ONE_ENGINE)
         engine = self.engine = self._start_engine(model, optimizer, scheduler, prepared)
         replaced = {id(model): engine}
         if optimizer is not None:

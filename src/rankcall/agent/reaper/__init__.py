@@ -1,0 +1,1 @@
+"""The process that cleans up after an agent that was killed."""

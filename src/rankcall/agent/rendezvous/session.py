@@ -1,0 +1,165 @@
+"""An agent's conversation with the coordinator, from the agreed plan to the end. It is the Exchange of the trials."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import msgspec
+
+from rankcall.agent.journal import Journal
+from rankcall.agent.rendezvous.join import Membership, describe
+from rankcall.agent.rendezvous.uplink import Uplink
+from rankcall.coordinator.actions import MAIN
+from rankcall.coordinator.supervisor import Supervisor
+from rankcall.diagnose import agent_faults
+from rankcall.model.finding import Check, Finding
+from rankcall.model.ranks import Progress, RankView
+from rankcall.model.secrets import redact_all
+from rankcall.preflight.exchange import Answer, Entry
+from rankcall.wire import messages
+from rankcall.wire.background import Tasks, first_of, settle
+from rankcall.wire.messages import Message, Parcel, Stop
+
+BEAT_EVERY = 0.25
+IDLE_BEAT_EVERY = 1.0
+ANSWER_TIMEOUT = 10.0  # Beyond a round's own timeout, for a main node that is behind or busy.
+ECHO_TIMEOUT = 1.0
+
+
+class Watched(Protocol):
+    """The ranks of the current attempt."""
+
+    def progress(self) -> Sequence[Progress]: ...
+
+    async def snapshot(self) -> Sequence[RankView]: ...
+
+
+class Session:
+    """`stopped` and `over` belong to the current attempt; `ended` holds a Stop that no attempt may follow."""
+
+    def __init__(self, membership: Membership, journal: Journal) -> None:
+        self.plan, self.node, self.main_address = membership.plan, membership.node, membership.main_address
+        self.member = self.plan.members[self.node]
+        self.journal = journal
+        self.attempt = 0
+        self.watched: Watched | None = None
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Stop] = self._loop.create_future()
+        self.stopped: asyncio.Future[Stop] = self._loop.create_future()
+        self.over: asyncio.Future[None] = self._loop.create_future()
+        self._started: asyncio.Future[None] = self._loop.create_future()
+        self._status: asyncio.Future[str] = self._loop.create_future()
+        self._step = 0
+        self._parcels: dict[int, dict[int, bytes]] = {}
+        self._post = asyncio.Event()
+        self._tasks = Tasks()
+        self._uplink = Uplink(membership, self._deliver, self._stand_in)
+        self._tasks.start(self._beat())
+
+    def send(self, message: Message) -> None:
+        self._uplink.send(message)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._uplink.close()
+
+    def publish(self, *findings: Finding) -> None:
+        if findings:
+            self.journal.note(findings)
+            self.send(redact_all(messages.Notice(findings), self.journal.secrets))
+
+    def tabulate(self, *checks: Check) -> None:
+        self.journal.tabulate(checks)
+
+    def leave(self, cause: Finding, signal: str = "SIGTERM") -> None:
+        """Ends the job on every node. Where several leave at once, the coordinator picks one cause for all."""
+        self.send(redact_all(messages.Leaving(cause, signal), self.journal.secrets))
+        self._loop.call_later(ECHO_TIMEOUT, self._deliver, Stop(cause, self.attempt, True, signal))
+
+    async def next_attempt(self) -> None:
+        """Waits until every node is ready to start its ranks again, or until the job has ended."""
+        self._started = self._loop.create_future()
+        self.send(messages.Ready(self.attempt + 1))
+        await first_of(self._started, self.ended)
+
+    async def status(self) -> str:
+        if self._status.done():
+            self._status = self._loop.create_future()
+        self.send(messages.Status())
+        return await asyncio.shield(self._status)
+
+    async def round(
+        self,
+        entry: Entry,
+        settle: Callable[[Mapping[int, Entry]], Mapping[int, Answer]],
+        answer: type[Answer],
+        timeout: float,
+    ) -> Answer | None:
+        self._step += 1
+        if self.node != MAIN:
+            self.send(Parcel(MAIN, self._step, msgspec.msgpack.encode(entry)))
+            return (await self._collect(1, answer, timeout + ANSWER_TIMEOUT)).get(MAIN)
+        entries = await self._collect(len(self.plan.members) - 1, type(entry), timeout)
+        answers: Mapping[int, Answer] = {}
+        try:
+            answers = settle(dict(sorted({MAIN: entry, **entries}.items())))
+        finally:
+            for node in range(1, len(self.plan.members)):
+                self.send(Parcel(node, self._step, msgspec.msgpack.encode(answers.get(node))))
+        return answers.get(MAIN)
+
+    async def _collect(self, count: int, kind: type[Entry], timeout: float) -> dict[int, Entry]:
+        parcels, deadline = self._parcels.setdefault(self._step, {}), time.monotonic() + timeout
+        with contextlib.suppress(asyncio.TimeoutError):
+            while len(parcels) < count:
+                self._post.clear()
+                await asyncio.wait_for(self._post.wait(), deadline - time.monotonic())
+        self._parcels = {step: later for step, later in self._parcels.items() if step > self._step}
+        decoded = {}
+        for node, content in parcels.items():
+            with contextlib.suppress(msgspec.DecodeError):  # No answer, or one from a release that differs.
+                decoded[node] = msgspec.msgpack.decode(content, type=kind)
+        return decoded
+
+    def _deliver(self, message: Message) -> None:
+        match message:
+            case messages.Notice(findings):
+                self.journal.note(findings)
+            case messages.Evidence(snapshot):
+                self.journal.keep("scene.json", snapshot)
+            case Parcel(node, step, content):
+                self._parcels.setdefault(step, {})[node] = content
+                self._post.set()
+            case messages.TakeSnapshot(number):
+                self._tasks.start(self._answer_snapshot(number))
+            case messages.Status(table):
+                settle(self._status, table)
+            case messages.Over(self.attempt):
+                settle(self.over, None)
+            case messages.Start(attempt) if attempt > self.attempt and not self.ended.done():
+                self.attempt, self.stopped, self.over = attempt, self._loop.create_future(), self._loop.create_future()
+                settle(self._started, None)
+            case Stop(_, attempt, final) if final or attempt == self.attempt:
+                settle(self.stopped, message)
+                if final:
+                    settle(self.ended, message)
+
+    async def _answer_snapshot(self, number: int) -> None:
+        views: Sequence[RankView] = ()
+        try:
+            views = await self.watched.snapshot() if self.watched else ()
+        except Exception as error:
+            self.journal.note([agent_faults.own_fault("looking at the ranks", error)])
+        self.send(messages.Views(number, views))
+
+    async def _beat(self) -> None:
+        while True:
+            self.send(messages.Beat(self.attempt, self.watched.progress() if self.watched else ()))
+            await asyncio.sleep(BEAT_EVERY if self.watched else IDLE_BEAT_EVERY)
+
+    def _stand_in(self) -> Supervisor:
+        supervisor = Supervisor(self.plan, self.node, [self.node], time.monotonic(), describe, linger=0)
+        supervisor.resume(self.attempt, self.journal.notices)
+        return supervisor

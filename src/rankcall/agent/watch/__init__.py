@@ -1,0 +1,1 @@
+"""The agent under `rankcall watch`, where another launcher starts the ranks."""

@@ -1,0 +1,1 @@
+"""Starts and stops this node's ranks."""

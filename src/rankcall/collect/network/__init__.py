@@ -1,0 +1,1 @@
+"""Facts about interfaces, ports and RDMA adapters."""

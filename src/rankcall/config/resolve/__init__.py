@@ -1,0 +1,1 @@
+"""Turns the settings from all sources into a Request."""

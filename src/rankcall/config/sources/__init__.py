@@ -1,0 +1,1 @@
+"""Reads settings from the command line, from files and from the hardware."""

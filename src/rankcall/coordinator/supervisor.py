@@ -1,0 +1,259 @@
+"""A job after its roll call, as a state machine: it hears the nodes, looks at their ranks, and gives one verdict."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from rankcall.coordinator.actions import EVERYONE, Send
+from rankcall.coordinator.liveness import Liveness
+from rankcall.coordinator.watchdog import Watchdog
+from rankcall.diagnose import agent_faults
+from rankcall.diagnose.crash.root_cause import awaits_status, root_cause
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding, Severity
+from rankcall.model.plan import Plan
+from rankcall.model.ranks import Absence, JobSnapshot, RankView
+from rankcall.wire import messages
+from rankcall.wire.messages import Evidence, Message, Notice, Over, Start, Stop, TakeSnapshot
+
+T = TypeVar("T")
+
+SETTLE = 0.25  # After the first failure, so that ranks that fail alike are named together.
+SNAPSHOT_TIMEOUT = 2.5
+SNAPSHOT_AGAIN = 0.25
+# While only bystanders have failed, the cause may still show: a core dump in progress, a dead launcher's reaper.
+TIMEOUT = {Code.CAUSE_UNKNOWN: 3.5, Code.NODE_LOST: 1.5}
+STATUS_TIMEOUT = 7.0  # For a rank whose script has ended to exit. It may hang as it does, so this has a limit.
+RESTART_TIMEOUT = 15.0
+MAX_SUSPECTS = 200
+MAX_RANKS_SHARED = 64  # Beyond this the evidence stays with the judge: sending it to all would grow quadratically.
+# Starting again would end the same way.
+SETTINGS_ERRORS = {
+    Code.CONFIG_INVALID, Code.CONFIG_CONFLICT, Code.CONFIG_MISMATCH, Code.PORT_IN_USE, Code.WRONG_INTERFACE,
+    Code.GPU_DUPLICATE, Code.SHM_TOO_SMALL, Code.VERSION_MISMATCH,
+}  # fmt: skip
+
+
+@dataclass
+class _PendingSnapshot:
+    number: int
+    began: float
+    awaited: set[int]
+    views: dict[int, Sequence[RankView]] = field(default_factory=dict)
+
+
+@dataclass
+class _Attempt:
+    number: int
+    watchdog: Watchdog
+    failed: list[int] = field(default_factory=list)  # Ranks, in the order that we heard of them.
+    failed_at: float = 0
+    judge_at: float = 0
+    status_due: float | None = None  # When we stop waiting for a leaving rank's exit status.
+    finished: dict[int, Sequence[RankView]] = field(default_factory=dict)
+    ready: set[int] = field(default_factory=set)  # For the next attempt.
+    stop: Stop | None = None
+    over: bool = False
+
+
+class Supervisor:
+    """The main node's supervisor hears all nodes. A node that has lost the main node runs one that hears only itself.
+
+    `linger` is how long the ranks of a node out of reach may still need `judge`, the node that runs this supervisor.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        judge: int,
+        linked: Iterable[int],
+        now: float,
+        describe: Callable[[JobSnapshot], str],
+        linger: float,
+    ) -> None:
+        self._plan, self._judge, self._describe, self._linger = plan, judge, describe, linger
+        self._nodes = frozenset(range(len(plan.members)))
+        self._liveness = Liveness(plan, linked, now)
+        self._attempt = _Attempt(0, Watchdog(plan.policy))
+        self._pending: _PendingSnapshot | None = None
+        self._snapshots = 0
+        self._curious: set[int] = set()
+        self._suspects: dict[object, Finding] = {}
+        self._troubles: list[Finding] = []
+
+    def resume(self, attempt: int, suspects: Iterable[Finding]) -> None:
+        """Takes up a job that another supervisor began."""
+        self._attempt = _Attempt(attempt, Watchdog(self._plan.policy))
+        self._remember(suspects)
+
+    def heard(self, node: int, message: Message, now: float) -> list[Send]:
+        self._liveness.heard(node, now)
+        attempt = self._attempt
+        match message:
+            case messages.Beat(attempt.number, pulses):
+                self._contained(lambda: attempt.watchdog.heard(pulses, now), None)
+            case messages.Notice(findings):
+                # A node may repeat itself or flood us; the others hear each notice once.
+                fresh = self._remember(finding for finding in findings if not finding.is_error)
+                return [Send(EVERYONE, Notice(fresh))] if fresh else []
+            case messages.Parcel(to, step, content) if self._judge in (node, to):
+                return [Send(to, messages.Parcel(node, step, content))]
+            case messages.Failing(attempt.number, rank):
+                if not attempt.failed:
+                    attempt.failed_at, attempt.judge_at, self._pending = now, now + SETTLE, None
+                if len(attempt.failed) < self._plan.world:
+                    attempt.failed.append(rank)
+            case messages.Views(number, views) if self._pending and self._pending.number == number:
+                self._pending.views[node] = self._own(node, views)
+                self._pending.awaited.discard(node)
+                return [] if self._pending.awaited else self._conclude(self._pending, now)
+            case messages.Finished(attempt.number, views):
+                attempt.finished[node] = self._own(node, views)
+                return self._close(now) if len(attempt.finished) == len(self._nodes) else []
+            case messages.Ready(number) if number == attempt.number + 1:
+                attempt.ready.add(node)
+                return self._restart(now) if attempt.ready == self._nodes else []
+            case messages.Leaving(cause, signal) if not (attempt.stop and attempt.stop.final):
+                attempt.stop = Stop(cause.at(Severity.ERROR), attempt.number, True, signal)
+                return [Send(EVERYONE, attempt.stop)]
+            case messages.Status():
+                self._curious.add(node)
+        return []
+
+    def rejoined(self, node: int, now: float) -> list[Send]:
+        """What a node may have missed while its link was down."""
+        self._liveness.heard(node, now)
+        attempt = self._attempt
+        missed = [messages.Beat(), Start(attempt.number), attempt.stop, Over(attempt.number) if attempt.over else None]
+        return [Send(node, message) for message in missed if message]
+
+    def lost(self, node: int) -> None:
+        self._liveness.lost(node)
+
+    def tick(self, now: float) -> list[Send]:
+        attempt = self._attempt
+        notices = self._liveness.tick(now, attempt.finished)
+        if not (attempt.stop or attempt.failed or attempt.over):
+            notices += self._contained(lambda: attempt.watchdog.remarks(now), [])
+        notices, self._troubles = notices + self._remember(self._troubles), []
+        sends = [Send(EVERYONE, Notice(notices))] if notices and not attempt.stop else []
+        if pending := self._pending:
+            if pending.awaited <= self._liveness.absent or now - pending.began > SNAPSHOT_TIMEOUT:
+                sends += self._conclude(pending, now)
+        elif self._wants_look(now):
+            self._snapshots += 1
+            self._pending = _PendingSnapshot(
+                self._snapshots, now, set(self._nodes - self._liveness.absent - attempt.finished.keys())
+            )
+            sends += [Send(node, TakeSnapshot(self._snapshots)) for node in self._pending.awaited]
+        return sends + self._close(now) + (self._restart(now) if attempt.ready else [])
+
+    def _wants_look(self, now: float) -> bool:
+        attempt = self._attempt
+        if self._curious or attempt.stop or attempt.over:
+            return bool(self._curious)
+        if attempt.failed:
+            return now >= attempt.judge_at
+        return self._contained(lambda: attempt.watchdog.wants_snapshot(now), False)
+
+    def _conclude(self, pending: _PendingSnapshot, now: float) -> list[Send]:
+        self._pending, attempt = None, self._attempt
+        snapshot = self._snapshot(pending)
+        table = self._contained(lambda: self._describe(snapshot), "") if self._curious else ""
+        sends = [Send(node, messages.Status(table)) for node in self._curious]
+        self._curious.clear()
+        if attempt.stop or attempt.over:
+            return sends
+        if not attempt.failed:
+            findings: list[Finding] = self._contained(lambda: attempt.watchdog.judge(snapshot, now), [])
+            return sends + self._announce(
+                [each for each in findings if not self._is_early(each, snapshot, now)], snapshot
+            )
+        try:
+            cause = root_cause(snapshot, attempt.failed)
+        except Exception as error:  # The job has failed, and must be stopped even if we cannot say why.
+            cause = agent_faults.own_failure(self._plan.members[self._judge].host, error)
+        if now - attempt.failed_at < TIMEOUT.get(cause.code, 0) or self._is_early(cause, snapshot, now):
+            attempt.judge_at = now + SNAPSHOT_AGAIN
+            return sends
+        if cause.code in self._plan.policy.ignore:  # The run has failed, but the other ranks may go on.
+            attempt.stop = Stop(cause, attempt.number, final=False, signal="")
+            return [*sends, Send(EVERYONE, attempt.stop)]
+        return sends + self._announce([cause], snapshot)
+
+    def _is_early(self, finding: Finding, snapshot: JobSnapshot, now: float) -> bool:
+        """Whether an error should wait for an exit status that may overturn it. A later snapshot finds it again."""
+        if not (finding.is_error and awaits_status(finding, snapshot)):
+            return False
+        if self._attempt.status_due is None:
+            self._attempt.status_due = now + STATUS_TIMEOUT
+        return now < self._attempt.status_due
+
+    def _announce(self, findings: Sequence[Finding], snapshot: JobSnapshot) -> list[Send]:
+        findings = [finding for finding in findings if finding.code not in self._plan.policy.ignore]
+        if not findings:
+            return []
+        sends = [Send(EVERYONE if snapshot.world <= MAX_RANKS_SHARED else self._judge, Evidence(snapshot))]
+        if notices := [finding for finding in findings if not finding.is_error]:
+            sends.append(Send(EVERYONE, Notice(notices)))
+        if cause := next((finding for finding in findings if finding.is_error), None):
+            final = cause.code in SETTINGS_ERRORS or bool(self._liveness.closed)
+            self._attempt.stop = Stop(cause, self._attempt.number, final)
+            sends.append(Send(EVERYONE, self._attempt.stop))
+        return sends
+
+    def _snapshot(self, pending: _PendingSnapshot) -> JobSnapshot:
+        views = pending.views | self._attempt.finished
+        absent = [
+            Absence(member.host, list(member.ranks), node in self._liveness.closed)
+            for node, member in enumerate(self._plan.members)
+            if node not in views
+        ]
+        ranks = [view for node in sorted(views) for view in views[node]]
+        suspects = [finding for finding in self._suspects.values() if finding.severity is Severity.WARNING]
+        return JobSnapshot(world=self._plan.world, ranks=ranks, absent=absent, suspects=suspects)
+
+    def _close(self, now: float) -> list[Send]:
+        """Ends the attempt once no node's ranks can need the store any more."""
+        attempt = self._attempt
+        if attempt.over or (attempt.failed and not attempt.stop):
+            return []
+        linger = 0 if attempt.stop else self._linger
+        for node in self._nodes - attempt.finished.keys():
+            if node not in self._liveness.absent or self._liveness.silent_for(node, now) < linger:
+                return []
+        attempt.over = True
+        return [Send(EVERYONE, Over(attempt.number))]
+
+    def _restart(self, now: float) -> list[Send]:
+        attempt = self._attempt
+        if attempt.stop and attempt.stop.final:
+            return []
+        if attempt.ready == self._nodes:
+            self._attempt, self._pending = _Attempt(attempt.number + 1, Watchdog(self._plan.policy)), None
+            return [Send(EVERYONE, Start(self._attempt.number))]
+        if gone := [node for node in self._liveness.absent if self._liveness.silent_for(node, now) > RESTART_TIMEOUT]:
+            attempt.stop = Stop(agent_faults.cannot_restart(self._liveness.hosts(gone)), attempt.number)
+            return [Send(EVERYONE, attempt.stop)]
+        return []
+
+    def _contained(self, rule: Callable[[], T], otherwise: T) -> T:
+        """A bug in a rule costs a warning, and never the job."""
+        try:
+            return rule()
+        except Exception as error:
+            self._troubles = [agent_faults.own_fault("watching the ranks", error)]
+            return otherwise
+
+    def _remember(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Keeps notices as suspects, and returns those that are new."""
+        fresh = []
+        for finding in findings:
+            if finding.key not in self._suspects and len(self._suspects) < MAX_SUSPECTS:
+                self._suspects[finding.key] = finding
+                fresh.append(finding)
+        return fresh
+
+    def _own(self, node: int, views: Sequence[RankView]) -> list[RankView]:
+        ranks = self._plan.members[node].ranks
+        return [view for view in views if view.rank in ranks]

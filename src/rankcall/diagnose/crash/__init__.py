@@ -1,0 +1,1 @@
+"""Rules for a job in which a rank has failed."""

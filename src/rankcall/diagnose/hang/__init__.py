@@ -1,0 +1,1 @@
+"""Rules for a job whose ranks wait for each other."""

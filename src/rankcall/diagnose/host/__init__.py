@@ -1,0 +1,1 @@
+"""Rules for preflight's facts about each host."""

@@ -1,0 +1,255 @@
+"""The messages that a log can show, in the wording of the programs that print them.
+
+A pattern is tried only on lines that hold one of its anchors, and the middle of a long log is searched for anchors
+alone. So an anchor must be rare in ordinary output. Every repetition is bounded, which keeps a line's cost linear.
+"""
+
+import re
+from dataclasses import dataclass
+
+from rankcall.logs.model import SETTINGS, Kind
+
+
+@dataclass(frozen=True, eq=False)  # Hashed by identity: a regex's own hash walks its whole program.
+class Pattern:
+    kind: Kind
+    anchors: tuple[str, ...]
+    regex: re.Pattern[str]
+
+
+_PIECES = {
+    "<N>": r"\d{1,12}",
+    "<INT>": r"-?\d{1,12}",
+    "<HOST>": r"[\w.-]{1,253}",
+    "<WORD>": r"\S{1,253}",
+    "<...>": r".{0,300}?",
+}
+
+
+def row(kind: Kind, anchors: str, regex: str = "") -> Pattern:
+    """`anchors` are literal and separated by `|`. Without a regex, an anchor is the whole message."""
+    regex = regex or "|".join(map(re.escape, anchors.split("|")))
+    for name, piece in _PIECES.items():
+        regex = regex.replace(name, piece)
+    return Pattern(kind, tuple(anchors.split("|")), re.compile(regex))
+
+
+_SETTING_NAMES = "|".join(name for names in SETTINGS.values() for name in names)
+
+# fmt: off
+_LAUNCHERS = [
+    row(Kind.SETTING, _SETTING_NAMES,
+        rf"\b(?P<name>{_SETTING_NAMES})[\"']?(?: {{0,40}}[=:] ?| )(?:\{{<...>'rank': )?[\"']?"
+        r"(?P<value>(?!--)[^\s,\"'}]{1,253})"),
+    row(Kind.OWN_VERDICT, "error[", r"^error\[(?P<code>[a-z2-]{1,40})\]: (?P<summary>.{1,400})"),
+    row(Kind.OWN_VERDICT, "  fix: ", r"^  fix: (?P<fix>.{1,600})"),
+    # torch/distributed/elastic
+    row(Kind.STOPPING, "closing signal", r"Sending process (?P<pid><N>) closing signal (?P<signal>SIG\w{2,9})"),
+    row(Kind.WORKER_FAILED, "failed (exitcode",
+        r"failed \(exitcode: (?P<status><INT>)\)(?: local_rank: (?P<local_rank><N>)(?: \(pid: (?P<pid><N>))?)?"),
+    row(Kind.SUMMARY, "ChildFailedError|Root Cause (first observed"),
+    row(Kind.SUMMARY_ROW, "host      :", r"^\s*host {6}: (?P<host><HOST>)"),
+    row(Kind.SUMMARY_ROW, "(local_rank: ", r"rank {0,6}: (?P<rank><N>) \(local_rank: (?P<local_rank><N>)\)"),
+    row(Kind.SUMMARY_ROW, "(pid: ", r"^\s*exitcode {0,2}: (?P<status><INT>) \(pid: (?P<pid><N>)\)"),
+    row(Kind.SIGNALLED, "death signal", r"Received (?:Signals\.)?(?P<signal>\w{1,9}) death signal"),
+    row(Kind.SIGNALLED, "got signal: ", r"Process <N> got signal: (?P<signal><N>)"),
+    row(Kind.RENDEZVOUS_LOST, "failed to send a keep-alive heartbeat|The connection to the C10d store has failed"),
+    row(Kind.RENDEZVOUS_TIMEOUT, "RendezvousTimeoutError", r"RendezvousTimeoutError(?:$|:)"),
+    row(Kind.FINISHED, "worker group successfully finished|Local worker group finished (WorkerState.SUCCEEDED"),
+    # torch.multiprocessing.spawn
+    row(Kind.WORKER_FAILED, "terminated with ",
+        r"process (?P<local_rank><N>) terminated with (?:signal (?P<signal>SIG\w{2,9})|exit code (?P<status><N>))"),
+    row(Kind.WORKER_FAILED, "terminated with the following", r"-- Process (?P<local_rank><N>) terminated with the"),
+    # Lightning's own launcher
+    row(Kind.WORKER_FAILED, "Child process with PID",
+        r"\[rank: (?P<rank><N>)\] Child process with PID (?P<pid><N>) terminated with code (?P<status><INT>)"),
+    # deepspeed/launcher. The command in its last line is that of the last rank started, whichever rank failed.
+    row(Kind.SPAWNED, "spawned with command", r"process (?P<pid><N>) spawned with command"),
+    row(Kind.KILLING, "Killing subprocess", r"Killing subprocess (?P<pid><N>)"),
+    row(Kind.SOME_WORKER_FAILED, "exits with return code", r"exits with return code = (?P<status><INT>)"),
+    row(Kind.WORKER_SUCCEEDED, "exits successfully", r"Process (?P<pid><N>) exits successfully"),
+    row(Kind.SIGNALLED, "Main process received", r"Main process received (?P<signal>SIG\w{2,9}), exiting"),
+    row(Kind.SETTING, "Using IP address of", r"Using IP (?P<name>address) of (?P<value>.{1,253}?) for node"),
+    row(Kind.SSH_FAILED, "not reachable via ssh", r"host=(?P<host><HOST>) was not reachable via ssh"),
+    row(Kind.SSH_FAILED, "exit status 255", r"Command '\[?'?ssh<...> returned non-zero exit status 255"),
+    row(Kind.SSH_FAILED, "' not installed", r"launcher '\w{1,20}' not installed"),
+    # OpenSSH and pdsh
+    row(Kind.SSH_FAILED, "ssh: connect to host|ssh: Could not resolve",
+        r"ssh: (?:connect to host|Could not resolve hostname) (?P<host><HOST>)"),
+    row(Kind.SSH_FAILED, "Permission denied (|Host key verification failed|rcmd: socket: Permission denied",
+        r"(?:@(?P<host><HOST>): )?Permission denied \((?:publickey|gssapi|password)|Host key verification failed"
+        r"|rcmd: socket: Permission denied"),
+    row(Kind.SSH_FAILED, "ssh exited with exit code", r"(?P<host><HOST>): ssh exited with exit code (?:255|127)"),
+    row(Kind.COMMAND_FAILED, "ssh exited with exit code", r"ssh exited with exit code (?P<status><N>)"),
+    # subprocess, as Accelerate's simple launcher and torch.distributed.launch before 1.9 show it
+    row(Kind.COMMAND_FAILED, "CalledProcessError: ",
+        r"CalledProcessError: Command .{0,4000}?"
+        r"(?:exit status (?P<status><N>)|died with <Signals\.(?P<signal>\w{3,12}))"),
+    # Settings that Accelerate, DeepSpeed, Transformers or torch refuse
+    row(Kind.SETTINGS_CLASH, "DeepSpeed config values that mismatch|Check batch related parameters. train_batch_size"
+        "|When using `deepspeed_config_file`, the following|You can only use one of `--cpu`"
+        "|Less than two GPU ids were configured|Cannot specify num_nodes/gpus with include"
+        "|You need to use at least 2 processes to use|bfloat16 and fp16 modes cannot be simultaneously"
+        "|cannot be set to `fp16` when `bf16`|cannot be set to `bf16` when `fp16`"
+        "|DeepSpeed Zero-3 is not compatible with|You cannot specify an optimizer in the config file and"
+        "|You cannot specify a scheduler in the config file and|in Lightning, but the number of"
+        "|in your SLURM bash script, but this variable is not supported"),
+    # srun says the same of a job that has ended, of busy nodes and of a controller that is down.
+    row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources",
+        r"^srun: error: Unable to <...>(?:More processors requested|Requested node configuration|: Memory "
+        r"|Job violates|[Ii]nvalid(?! job id))"),
+    row(Kind.BAD_SETTING, "had unknown keys (|Hostfile contains a bad entry|Hostfile contains multiple entries"
+        "|Hostfile is empty or not formatted|' not found in hostfile|Num nodes is >1 but no extra nodes"
+        "|Unknown mixed_precision mode|Unknown dynamo backend|The passed configuration file `"
+        "|The port number of the rendezvous endpoint|The hostname of the rendezvous endpoint"
+        "|Unsupported nproc_per_node value|Port could not be topology to integer value"),
+    row(Kind.BAD_SETTING, "expected, but not set", r"environment variable \w{1,40} expected, but not set"),
+    row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments",
+        r"^(?:torchrun|deepspeed|accelerate<...>): error: |error: unrecognized arguments: --local[-_]rank"),
+]
+
+_SCHEDULERS = [
+    row(Kind.TASK_ENDED, "srun: error: ",
+        r"srun: error: (?P<host><HOST>): tasks? (?P<tasks>[\d,-]{1,200}): "
+        r"(?:Exited with exit code (?P<status><N>)|(?P<how>[A-Za-z ]{1,40}))"),
+    row(Kind.CANCELLED, " CANCELLED AT ",
+        r"\*\*\* (?P<what>JOB|STEP) <WORD> ON (?P<host><HOST>) CANCELLED AT <WORD>(?: DUE TO (?P<why>[A-Z ]{1,40}))?"),
+    row(Kind.NODE_FAILED, "Node failure on", r"Node failure on (?P<host>[\w.,\[\]-]{1,253})"),
+    row(Kind.NODE_FAILED, "DUE TO NODE FAILURE"),
+    row(Kind.OOM_KILL, "oom-kill event|oom_kill event", r"Detected <N> oom[-_]kill event"),
+    row(Kind.OOM_KILL, ": Out Of Memory", r"srun: error: (?P<host><HOST>): tasks? <WORD> Out Of Memory"),
+    row(Kind.OOM_KILL, "OOMKilled|Exceeded job memory limit", r"\bOOMKilled\b(?!\"?: false)|Exceeded job memory limit"),
+    row(Kind.KERNEL_KILL, "ut of memory: Kill", r"ut of memory: Kill(?:ed)? process (?P<pid><N>)"),
+    row(Kind.SHELL_SAW_SIGNAL, "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction",
+        r"(?:^|: line <N>: +<N> )(?P<how>Killed|Segmentation fault|Bus error|Aborted|Illegal instruction)"
+        r"(?:$| +\(core dumped\)|  )"),
+]
+
+# torch/csrc/distributed/c10d/socket.cpp and TCPStore.cpp
+_STORE = [
+    row(Kind.PORT_TAKEN, "failed to listen on any local network address",
+        r"failed to listen on any local network address(?:\. port: (?P<port><N>)|<...>\]:(?P<port2><N>))?"
+        r"<...>(?:ddress already in use|EADDRINUSE)"),
+    row(Kind.PORT_TAKEN, "but another process is utilizing it", r"communication on port `(?P<port><N>)`"),
+    row(Kind.PORT_TAKEN, "RuntimeError: Address already in use"),
+    row(Kind.NAME_UNKNOWN, "network addresses of (",
+        r"(?P<family>IPv[46] )?network addresses of \((?P<address>.{0,253}?), (?P<port><N>)\) cannot be"),
+    row(Kind.DIAL_FAILED, "while trying to connect to (|to any network address of (",
+        r"client socket has <...> \((?P<address>.{0,253}?), (?P<port><N>)\)"),
+    row(Kind.DIAL_FAILED, "connect() timed out.", r"connect\(\) timed out\.(?: Original timeout|$)"),
+    row(Kind.CLIENTS_MISSING, "waiting for clients", r"waiting for clients\. (?P<joined><N>)/(?P<wanted><N>) clients"),
+    row(Kind.KEYS_MISSING, "wait timeout after", r"wait timeout after <N>ms, keys: (?P<keys>.{0,300})"),
+    row(Kind.KEYS_MISSING, "Error: Socket Timeout|got error: Socket Timeout"),
+    row(Kind.BARRIER_SHORT, "Timed out initializing process group in store based barrier",
+        r"store based barrier on rank:? (?P<rank><N>)<...>world_size=(?P<wanted><N>), "
+        r"(?:worker_count|num_workers_joined)=(?P<joined><N>)"),
+]
+
+# ProcessGroupGloo.cpp and gloo/transport/tcp
+_GLOO = [
+    row(Kind.GLOO_LOOPBACK, "Using the loopback address as fallback"),
+    row(Kind.GLOO_DIAL_FAILED, "Gloo connectFullMesh failed|] connect [|timed out connecting: |] Connect timeout",
+        r"(?:connectFullMesh failed|\] connect|timed out connecting|\] Connect timeout)"
+        r"(?:<...>(?:remote=|connect |timeout |^|(?<= ))\[(?P<address>[\da-f.:]{3,45})\]:)?"),
+    row(Kind.GLOO_DIAL_FAILED, "failed to connect, willRetry=0",
+        r"local=\[(?P<local>[\da-f.:]{3,45})\]<...>remote=\[(?P<address>[\da-f.:]{3,45})\]"),
+    row(Kind.GLOO_TIMEOUT, "operation to complete|Application timeout caused pair closure",
+        r"Timed out waiting (?P<ms><N>)ms for (?:send|recv) operation|Application timeout caused pair closure"),
+    row(Kind.FAMILIES_DIFFER, "ss1.ss_family == ss2.ss_family"),
+    row(Kind.NO_INTERFACE, "Unable to find address for", r"Unable to find address for:? (?P<name><WORD>)"),
+    row(Kind.PEER_GONE, "Connection closed by peer|Read error [|Connection closed by remote peer",
+        r"(?:closed by peer|Read error) \[(?P<peer>[\da-f.:]{3,45})\]"
+        r"|closed by remote peer(?: (?P<peer2>[\w.:-]{1,253}))?"),
+]
+
+# NCCL's WARN and INFO lines, from 2.7 on. torch repeats the last warning in its exception.
+_NCCL = [
+    row(Kind.NCCL_ADDRESS, "INFO Bootstrap",
+        r"(?P<host><HOST>):<N>:<N> \[<INT>\] NCCL INFO Bootstrap ?: Using ?(?:\[0\])?(?P<interface>[\w.@-]{1,20}):"
+        r"(?P<address>[\da-f.:]{3,45})"),
+    row(Kind.NCCL_VERSION, "NCCL version ", r"NCCL version (?P<version>\d{1,2}\.\d{1,3}\.\d{1,3})(?=[^\d.]|\.?$)"),
+    row(Kind.NCCL_VERSIONS_DIFFER, "Mismatched NCCL version detected|NCCL version mismatch with remote peer"),
+    row(Kind.NCCL_GIBBERISH, "is neither AF_INET"),
+    row(Kind.NCCL_GIBBERISH, "Message truncated : received"),
+    row(Kind.NCCL_RANK, " - Init COMPLETE| - Init START",
+        r"(?P<host><HOST>):(?P<pid><N>):<N> <...> rank (?P<rank><N>) n[rR]anks (?P<size><N>)<...>"
+        r" - Init (?P<stage>[A-Z]{5,8})"),
+    row(Kind.NCCL_RANKS_DIFFER, "Bootstrap Root : mismatch in"),
+    row(Kind.NCCL_RANK_TWICE, "ranks has already checked in"),
+    row(Kind.NCCL_ROUTE, " via P2P/| via SHM/| via direct shared memory| via NET/",
+        r" via (?P<route>P2P|SHM|direct shared memory|NET/[A-Za-z]{1,20})"),
+    row(Kind.NO_INTERFACE, "no socket interface found|NET/Socket : no interface found"),
+    row(Kind.NCCL_DIAL_FAILED, "onnect to ",
+        r"(?:socket\w{1,20}: |Net : |WARN )[Cc]onnect to (?P<address>[\w.:%-]{1,80})<(?P<port><N>)> "
+        r"(?:failed : (?P<why>[A-Za-z ]{1,60})|returned (?P<why2>[A-Za-z ]{1,60}), exceeded)"),
+    row(Kind.NCCL_DIAL_FAILED, "Connect: exceeded ", r"socket\w{1,9}Connect: exceeded (?P<why>retries|timeouts)"),
+    row(Kind.NCCL_TRUNCATED, "message truncated : receiving|collective mismatch error"),
+    row(Kind.NCCL_FAILED, "NCCL error", r"NCCL error(?: in)?: "),
+    row(Kind.RDMA_FAILED, "Got completion ",
+        r"Got completion (?:from peer (?P<peer>[\w.:%-]{1,80})<<N>> )?with "
+        r"(?:error |status=(?:\w{1,40}\()?)(?P<status><N>)"),
+    row(Kind.RDMA_FAILED, "Call to ibv_modify_qp failed|Attempted to connect incompatible devices"),
+    row(Kind.RDMA_EVENT, "async fatal event|Got async event : local access violation"
+        "|Got async event : local catastrophic|Got async event : port error|Got async error event: port error"),
+    row(Kind.P2P_FAILED, "P2P is disabled between NVLINK connected GPUs|failed to open CUDA IPC handle"
+        "|peer access is not supported between these two devices|failed to peer with device"),
+]
+
+# ProcessGroupNCCL.cpp from 1.10 on, ProcessGroupWrapper.cpp, reducer.cpp, and the checks of Accelerate and ZeRO-3
+_CHECKS = [
+    row(Kind.WORK, "WorkNCCL(",
+        r"(?:\[Rank (?P<rank><N>)\] )?(?P<what>Watchdog caught collective operation timeout|Collective|Work):? "
+        r"WorkNCCL\((?:SeqNum=(?P<seq><N>), )?OpType=(?P<op>\w{1,40}),"
+        r"(?: NumelIn=(?P<inputs><N>), NumelOut=(?P<outputs><N>),)?(?:<...>Timeout\(ms\)=(?P<ms><N>))?"),
+    row(Kind.WORK_COUNTS, "ast enqueued ",
+        r"\[PG (?P<named>ID <N> PG GUID )?(?P<group>\w{1,64})<...>Rank (?P<rank><N>)\] <...>"
+        r"(?:(?:at (?:NCCL )?work|sequence id): (?P<seq><N>)<...>)?[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued><INT>)"
+        r"(?:, last completed (?:NCCL )?work: (?P<completed><INT>))?"),
+    row(Kind.WATCHDOG_STUCK, "watchdog got stuck for|Heartbeat monitor timed out!"),
+    row(Kind.FINGERPRINTS_DIFFER, "Detected mismatch between collectives on ranks",
+        r"Detected mismatch between collectives on ranks"
+        r"(?:\. Rank (?P<rank><N>) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?P<own>.{0,600}?)"
+        r"(?:, but Rank (?P<other><N>) is running collective: CollectiveFingerPrint\((?P<theirs>.{0,600})|$))?"),
+    row(Kind.FINGERPRINTS_DIFFER, "Cannot apply desired operation due to shape mismatches"
+        "|disagreement between rank0 and rank|Detected a disagreement on list"
+        "|The ranks do not agree on this collective"),
+    row(Kind.RANKS_ABSENT, "failed to pass monitoredBarrier",
+        r"Ranks? (?P<ranks>\d[\d, ]{0,400}) failed to pass monitoredBarrier"),
+    row(Kind.RANKS_ABSENT, "retrieving ncclUniqueId from",
+        r"\[(?P<waiter><N>)\] is setting up NCCL communicator and retrieving ncclUniqueId from \[(?P<ranks>0)\]"
+        r"<...>got error: (?:Socket Timeout|wait timeout)"),
+    row(Kind.LOADER_TIMEOUT, "DataLoader timed out after"),
+]
+
+_REST = [
+    # Fatal messages outside any traceback. Which fault each is, is for the rules of a live job to say.
+    row(Kind.LAST_WORDS, "what():", r"what\(\): +\S"),
+    row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
+        "|terminate called after throwing"),
+    row(Kind.LAST_WORDS, "NCCL WARN ",
+        r"NCCL WARN (?:Error while creating shared memory|Error: failed to extend|Call to (?:posix_fallocate|ibv_reg_mr"
+        r"|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc)"),
+    # The driver's kernel messages for a double-bit or uncontained ECC error, NVLink, a lost bus and a hung GSP.
+    row(Kind.GPU_FAULT, "NVRM: Xid", r"NVRM: Xid \(<WORD>\): (?P<xid>48|74|79|95|119|120),"),
+    # torch/utils/cpp_extension.py prints the first line, takes the build lock, and only then prints another.
+    row(Kind.EXTENSION_WANTED, "as PyTorch extensions root", r"Using (?P<folder>.{1,400}?) as PyTorch extensions root"),
+    row(Kind.EXTENSION_MOVED, "Loading extension module|Building extension module|Emitting ninja build file"
+        "|No modifications detected for re-loaded"),
+    row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"),
+]
+# fmt: on
+
+PATTERNS = [*_LAUNCHERS, *_SCHEDULERS, *_STORE, *_GLOO, *_NCCL, *_CHECKS, *_REST]
+
+# These have no anchor: they are looked for near the start and the end of a log, where every line is read.
+PROGRESS = re.compile(
+    r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|(?![^|]{0,200}\| *0/)"
+    r"(?:[^|]{0,200}\| *[\d.kMG]{1,12}/[\d.kMG]{1,12} \[(?P<elapsed>[\d:]{4,9}))?"
+    r"|(?<!job )(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
+)
+VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")
+CHORE = re.compile(
+    r"(?i)\b(?:tokeniz|preprocess|sav|download|upload|evaluat|validat|compil|generat)ing\b(?!.*\d%\|)|running eval"
+)
+MENTION = re.compile(r"(?i:\brank)[ =:_]{0,2}(?P<rank>\d{1,6})\b(?:(?: of |/)(?P<world>\d{1,6})\b)?")
+HOST = re.compile(r"\bhost(?:name)?[ =:]{1,3}(?P<host>[a-z][\w.-]{0,62}\d)\b|^(?P<host2>[\w.-]{1,253}):\d+:\d+ \[")

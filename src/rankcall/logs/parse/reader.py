@@ -1,0 +1,156 @@
+"""Reads logs of any size in one pass and in bounded memory.
+
+Every line near a file's start and end is read. In between, where a long job prints little but its loss, a
+multi-string search finds the lines that hold an anchor, and only those and the lines after them are read.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from typing import TextIO
+
+from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
+
+from rankcall.logs.model import Kind, Match, ParsedLog, Place
+from rankcall.logs.parse import tracebacks
+from rankcall.logs.parse.lines import printed_lines
+from rankcall.logs.parse.patterns import CHORE, HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
+from rankcall.logs.parse.prefixes import Prefixes
+
+BLOCK = 256 * 1024  # Characters. The first block and the last two are read line by line.
+AFTER_STACK = 16 * 1024  # Characters read after the start of a stack in the middle of a file.
+FLOOD = 4 * 1024 * 1024  # Characters that one anchor may have read in the middles of files.
+MAX_OF_A_KIND = 20_000
+REPEATS = 4  # Of one message from one rank, the first and the last three are kept.
+QUOTED = 400  # Characters of a line that are kept as evidence.
+
+_SHARES = {"WorkNCCL(": 8, "]: Traceback": 8}  # No healthy job prints these, and each of thousands of ranks may.
+_BY_ANCHOR: dict[str, list[Pattern]] = defaultdict(list)
+for _pattern in PATTERNS:
+    for _anchor in _pattern.anchors:
+        _BY_ANCHOR[_anchor].append(_pattern)
+_ANCHORS = list(_BY_ANCHOR)
+_IN_LINE = AhoCorasick(_ANCHORS, store_patterns=True)
+
+
+class Reader:
+    """`read` each file of a job, then take the `parsed`."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Kind, dict[object, list[Match]]] = defaultdict(dict)
+        self._speakers: dict[object, Place] = {}
+        self._stacks = tracebacks.Stacks()
+        self._spent: Counter[str] = Counter()
+        self._ends: dict[str, int] = {}
+        self._cuts: dict[str, None] = {}
+        self._watch([*_ANCHORS, *tracebacks.ANCHORS])
+
+    def read(self, name: str, stream: TextIO) -> None:
+        prefixes, number = Prefixes(name), 1
+        for block, whole in _blocks(stream):
+            for first, text in [(number, block)] if whole else self._near_anchors(block, number):
+                for line_number, line in printed_lines(text, first, unwrap=whole):
+                    self._take(*prefixes.split(line_number, line))
+            number += block.count("\n")
+
+    def parsed(self) -> ParsedLog:
+        matches = {
+            kind: sorted(chain.from_iterable(seen.values()), key=lambda one: (one.place.file, one.place.line))
+            for kind, seen in self._seen.items()
+        }
+        cuts = list(self._cuts)
+        return ParsedLog(matches, self._stacks.traces(), list(self._speakers.values()), self._ends, bool(cuts), cuts)
+
+    def _watch(self, anchors: list[str]) -> None:
+        self._watched = anchors
+        self._in_block = BytesAhoCorasick([anchor.encode() for anchor in anchors], implementation=Implementation.DFA)
+
+    def _near_anchors(self, block: str, number: int) -> Iterator[tuple[int, str]]:
+        """The runs of whole lines that hold anchors, each with the number of its first line."""
+        data = block.encode(errors="replace")
+        runs: list[list[int]] = []
+        for index, start, end in self._in_block.find_matches_as_indexes(data):
+            anchor, covered = self._watched[index], runs[-1][1] if runs else 0
+            reach = end + AFTER_STACK * (anchor in tracebacks.ANCHORS)
+            if reach >= covered:
+                start = max(covered, data.rfind(b"\n", covered, start) + 1)
+                end = data.find(b"\n", reach) + 1 or len(data)
+                runs.append([runs.pop()[0] if runs and start == covered else start, end])
+                self._spent[anchor] += end - start
+        counted = 0
+        for start, end in runs:
+            number += data.count(b"\n", counted, start)
+            counted = start
+            yield number, data[start:end].decode(errors="replace")
+        if floods := [anchor for anchor in self._watched if self._spent[anchor] > FLOOD * _SHARES.get(anchor, 1)]:
+            self._watch([anchor for anchor in self._watched if anchor not in floods])
+            for anchor in floods:
+                self._cuts[f"'{anchor.strip()}' floods the log: later ones were read only at each file's end."] = None
+
+    def _take(self, place: Place, text: str) -> None:
+        if not text:
+            return
+        self._ends[place.file] = place.line
+        if len(self._speakers) < tracebacks.MAX_SPEAKERS:
+            self._speakers.setdefault((place.source, place.rank, place.local_rank), place)
+        if self._stacks.feed(place, text):
+            return
+        anchors = _IN_LINE.find_matches_as_strings(text, overlapping=True)
+        matched = False
+        for pattern in dict.fromkeys(pattern for anchor in anchors for pattern in _BY_ANCHOR[anchor]):
+            for found in pattern.regex.finditer(text):
+                matched = True
+                self._note(pattern.kind, place, text, found.groupdict())
+                if pattern.kind is not Kind.SETTING:  # A command line has several.
+                    break
+        if named := HOST.search(text) if "host" in text or "NCCL" in text else None:
+            self._note(Kind.HOST, place, text, named.groupdict())
+        for variable in VARIABLE.finditer(text) if "=" in text and "_" in text else ():
+            self._note(Kind.VARIABLE, place, "", variable.groupdict())
+        if matched:
+            return
+        if progress := PROGRESS.search(text):
+            self._note(Kind.PROGRESS, place, text, progress.groupdict())
+        lowered = text.lower()  # A substring test is many times quicker than a search that ignores job.
+        if "ing" in lowered and CHORE.search(text):
+            self._note(Kind.CHORE, place, text, {})
+        if "rank" in lowered and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
+            self._note(Kind.MENTION, place, text, mention.groupdict())
+
+    def _note(self, kind: Kind, place: Place, text: str, groups: dict[str, str | None]) -> None:
+        # A regex cannot use a name twice, so a second wording of a field has a 2 after its name.
+        fields = {name.rstrip("2"): value for name, value in groups.items() if value is not None}
+        key = place.file, place.source, place.rank, place.pid, _what_differs(kind, place, text, fields)
+        seen = self._seen[kind]
+        if key not in seen and len(seen) >= MAX_OF_A_KIND * (3 if kind is Kind.SUMMARY_ROW else 1):
+            self._cuts[f"Of each kind of message, only the first {MAX_OF_A_KIND:,} distinct ones were kept."] = None
+            return
+        repeats = seen.setdefault(key, [])
+        # A cut between words leaves no half of a secret, which redaction would not recognise.
+        quoted = text if len(text) <= QUOTED else f"{text[:QUOTED].rpartition(' ')[0]} ..."
+        repeats.append(Match(kind, place, quoted.strip(), fields))
+        if len(repeats) > REPEATS:
+            del repeats[1]
+
+
+def _what_differs(kind: Kind, place: Place, text: str, fields: dict[str, str]) -> object:
+    """What makes a message more than a repeat of another of its kind."""
+    if kind is Kind.PROGRESS:
+        return None
+    if kind is Kind.LAST_WORDS:
+        return text[-60:]
+    if kind is Kind.SUMMARY_ROW:  # The rows of torchrun's summary mean something only in their order.
+        return place.line, *fields.values()
+    return tuple(fields.values())
+
+
+def _blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:
+    """Pieces that end with a line, and whether each is to be read line by line. A short file is one piece."""
+    waiting: list[str] = []
+    first = True
+    while block := stream.read(BLOCK):
+        waiting.append(block + stream.readline(BLOCK))
+        if len(waiting) > 2:
+            yield waiting.pop(0), first
+            first = False
+    yield "".join(waiting), True

@@ -1,0 +1,206 @@
+"""Follows Python tracebacks and other stacks through a log in which the lines of many ranks are interleaved."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import structs
+
+from rankcall.logs.model import Place, Trace
+from rankcall.logs.parse.patterns import PROGRESS
+from rankcall.logs.parse.prefixes import MESSAGE_START
+from rankcall.model.ranks import Frame, Raised
+
+# torch's excepthook has an anchor of its own, so that a flood of caught exceptions does not hide one that was not.
+ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error", "]: Traceback")
+DEEPEST = 100  # Frames of a stack; the innermost are kept.
+LONGEST_MESSAGE = 12  # Lines.
+TIMEOUT = 40  # Foreign lines after which a traceback counts as cut off.
+KEPT = 64  # Stacks for each speaker: the first half and the last half.
+MAX_SPEAKERS = 40_000
+
+_HEADER = re.compile(r"Traceback \(most recent call last\)")
+_FRAME = re.compile(
+    r'\s*File "(?P<file>[^"]{1,1000})", line (?P<line>\d{1,9})(?:,? in (?P<function>\S+))?'
+    r"|│ (?P<file2>[/<]\S{1,1000}):(?P<line2>\d{1,9}) in (?P<function2>\S+)"  # As rich draws it.
+    r"|#\d+ (?P<function3>\S+) from (?P<file3>.{1,1000}):(?P<line3>\d{1,9})$"  # As the NCCL watchdog prints it.
+)
+_EXCEPTION = re.compile(r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,12}[A-Za-z_]\w{0,80})(?:: ?(?P<message>.*))?$")
+_NAMED_LIKE_ONE = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Failure|Exceeded|Found)$|[a-z]\.[A-Za-z]")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+# Python reports these and carries on.
+_SURVIVED = ("Exception ignored ", "Exception in thread ", "--- Logging error ---", "Error in atexit", "Process Pr")
+_OTHER_MESSAGE = re.compile(rf"{MESSAGE_START}|srun: |slurmstepd|[-=]{{20}}|Exception raised from|frame #|==> |pdsh@")
+
+Speaker = tuple[str, int | None, int | None]
+
+
+@dataclass
+class _Open:
+    """A stack that is being read."""
+
+    kind: Literal["traceback", "fatal", "collective"]
+    place: Place
+    indent: int = 0
+    frames: list[Frame] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    writers: int = 1  # Ranks without a prefix that are printing tracebacks at this moment.
+    tangled: bool = False
+    harmless: bool = False
+    crashing: bool = False  # The frames are those of the thread that got the fatal signal.
+    strangers: int = 0
+
+
+class Stacks:
+    def __init__(self) -> None:
+        self._done: dict[Speaker, list[Trace]] = {}
+        self._open: dict[Speaker, _Open] = {}
+        self._message_lines: dict[Speaker, int] = {}  # Of the exception that the speaker has just printed.
+        self._announced: dict[Speaker, str] = {}  # What the line before a traceback said of it.
+        self._shared: dict[object, tuple[Frame, ...]] = {}  # Thousands of ranks print a few stacks.
+
+    def traces(self) -> list[Trace]:
+        for speaker in list(self._open):
+            self._abandon(speaker)
+        found = [trace for traces in self._done.values() for trace in traces]
+        return sorted(found, key=lambda trace: (trace.place.file, trace.place.line))
+
+    def feed(self, place: Place, text: str) -> bool:
+        """Whether the line is part of a stack. Such a line is source code, and no message."""
+        speaker = place.source, place.rank, place.local_rank
+        if "Traceback (most" in text and _HEADER.search(text):
+            self._begin_traceback(speaker, place, text)
+        elif ANCHORS[1] in text:
+            # Only the first line of a C++ log message has the rank's prefix.
+            self._begin((place.source, None, place.local_rank), _Open("collective", place))
+        elif text.startswith(ANCHORS[2]):
+            self._begin(speaker, _Open("fatal", place))
+        elif frame := _FRAME.match(text):
+            self._add_frame(speaker, place, frame)
+            return True
+        elif speaker in self._open:
+            return self._continue(speaker, place, text)
+        else:
+            self._between(speaker, place, text)
+        return False
+
+    def _begin(self, speaker: Speaker, stack: _Open) -> None:
+        self._abandon(speaker)
+        self._message_lines.pop(speaker, None)
+        if len(self._open) < MAX_SPEAKERS:
+            self._open[speaker] = stack
+
+    def _begin_traceback(self, speaker: Speaker, place: Place, text: str) -> None:
+        current = self._open.get(speaker)
+        if current and current.kind == "traceback" and place.rank is None and current.strangers < 3:
+            current.writers += 1
+            current.tangled = True
+            return
+        announced = self._announced.pop(speaker, "")
+        stack = _Open("traceback", place, len(text) - len(text.lstrip()), harmless=announced == "survived")
+        # A DataLoader raises its worker's exception again, with the worker's traceback as the message.
+        from_worker = "Original Traceback" in text
+        if (announced == "chained" or from_worker) and (earlier := self._done.get(speaker)):
+            if raised := earlier[-1].raised:
+                stack.causes = [f"{raised.type}: {raised.message}", *raised.causes][:4]
+            stack.frames = list(reversed(earlier[-1].stack)) if from_worker else []
+            earlier.pop()
+        self._begin(speaker, stack)
+
+    def _add_frame(self, speaker: Speaker, place: Place, found: re.Match[str]) -> None:
+        if speaker not in self._open:
+            if found["file3"] or (" in " in found[0] and ", in " not in found[0]):
+                return  # The stack of another thread, or of a process that lives on.
+            self._begin(speaker, _Open("traceback", place, max(0, found[0].find("File") - 2)))
+        if stack := self._open.get(speaker):
+            parts = {name.rstrip("23"): value for name, value in found.groupdict().items() if value}
+            stack.frames.append(Frame(parts["file"], int(parts["line"]), parts.get("function", "")))
+            stack.strangers = 0
+            if len(stack.frames) > DEEPEST:
+                del stack.frames[0 if stack.kind == "traceback" else -1]
+
+    def _continue(self, speaker: Speaker, place: Place, text: str) -> bool:
+        stack, bare = self._open[speaker], text.lstrip()
+        if stack.kind != "traceback":
+            stack.strangers += 1
+            if bare.startswith(("Current thread", "Thread 0x")) and not stack.crashing:
+                stack.frames.clear()  # faulthandler lists every thread, and marks the one that crashed.
+                stack.crashing = bare.startswith("Current")
+            elif stack.frames or stack.strangers > 3:
+                self._abandon(speaker)
+            return False
+        if bare.startswith(("│", "╰")) or (len(text) - len(bare) > stack.indent + 1 and not stack.strangers):
+            if stack.frames and not stack.frames[-1].text and not stack.tangled and bare[:1] not in "^~│╰":
+                stack.frames[-1] = structs.replace(stack.frames[-1], text=bare[:300])
+            return True
+        found = _EXCEPTION.match(bare)
+        if found and (_NAMED_LIKE_ONE.search(found["type"]) or (place.rank is not None and stack.frames)):
+            self._close(speaker, place, found)
+        else:
+            stack.strangers += bool(bare)
+            if stack.strangers > TIMEOUT:
+                self._abandon(speaker)
+        return False
+
+    def _close(self, speaker: Speaker, place: Place, found: re.Match[str]) -> None:
+        stack = self._open[speaker]
+        frames = self._share(list(dict.fromkeys(stack.frames))[::-1] if stack.tangled else stack.frames[::-1])
+        raised = Raised(found["type"], (found["message"] or "")[:1500], frames, stack.causes)
+        earlier = self._done.get(speaker, [])
+        if stack.tangled and earlier and earlier[-1].stack is frames and earlier[-1].raised != raised:
+            # The frames are those of two different errors, shuffled.
+            earlier[-1], frames = _without_stack(earlier[-1]), ()
+            raised = structs.replace(raised, stack=())
+        stack.writers -= 1
+        if not stack.writers:
+            del self._open[speaker]
+        if not stack.harmless:
+            self._keep(speaker, Trace("traceback", place, frames, raised, stack.place.line))
+            self._message_lines[speaker] = 1
+
+    def _between(self, speaker: Speaker, place: Place, text: str) -> None:
+        """A line outside any stack: the rest of an exception's message, an exception alone, or neither."""
+        bare = text.strip()
+        if not bare:
+            return
+        count = self._message_lines.pop(speaker, 0)
+        self._announced.pop(speaker, None)
+        if bare.startswith(_CHAINED + _SURVIVED):
+            self._announced[speaker] = "chained" if bare.startswith(_CHAINED) else "survived"
+        elif ": " in bare and (found := _bare_exception(bare)):
+            self._keep(speaker, Trace("bare", place, (), Raised(found["type"], found["message"][:1500])))
+            self._message_lines[speaker] = 1
+        elif 0 < count < LONGEST_MESSAGE and not _OTHER_MESSAGE.match(bare) and not PROGRESS.search(bare):
+            last = self._done[speaker][-1] if self._done.get(speaker) else None
+            if last and last.raised:
+                raised = structs.replace(last.raised, message=f"{last.raised.message}\n{bare[:500]}")
+                self._done[speaker][-1] = structs.replace(last, raised=raised)
+                self._message_lines[speaker] = count + 1
+
+    def _abandon(self, speaker: Speaker) -> None:
+        stack = self._open.pop(speaker, None)
+        if stack and stack.frames and not stack.harmless and not stack.tangled:
+            frames = self._share(stack.frames[::-1] if stack.kind == "traceback" else stack.frames)
+            self._keep((speaker[0], stack.place.rank, speaker[2]), Trace(stack.kind, stack.place, frames))
+
+    def _share(self, frames: list[Frame]) -> tuple[Frame, ...]:
+        key = tuple(frames)
+        return self._shared.setdefault(key, key) if len(self._shared) < 2000 else key
+
+    def _keep(self, speaker: Speaker, trace: Trace) -> None:
+        if speaker in self._done or len(self._done) < MAX_SPEAKERS:
+            traces = self._done.setdefault(speaker, [])
+            traces.append(trace)
+            # Without prefixes, all the ranks of a node are one speaker. The first errors matter most, then the last.
+            if len(traces) > KEPT:
+                del traces[KEPT // 2]
+
+
+def _bare_exception(text: str) -> re.Match[str] | None:
+    found = _EXCEPTION.match(text)
+    name = found["type"].rpartition(".")[2] if found else ""
+    return found if found and found["message"] and re.fullmatch(r"[A-Z]\w+(?:Error|Exception)", name) else None
+
+
+def _without_stack(trace: Trace) -> Trace:
+    return structs.replace(trace, stack=(), raised=trace.raised and structs.replace(trace.raised, stack=()))

@@ -1,0 +1,135 @@
+"""What the rules for logs are given, and the shape of their answers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from msgspec import structs
+
+from rankcall.diagnose.locations import locations
+from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
+from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
+from rankcall.logs.reconstruct import recovery
+from rankcall.logs.reconstruct.snapshot import Builder
+from rankcall.logs.reconstruct.topology import Topology
+from rankcall.model.calls import GroupView
+from rankcall.model.codes import Code
+from rankcall.model.finding import Certainty, Finding, Location
+from rankcall.model.ranks import RankView
+
+RERUN = "Put `rankcall` in front of the job's command on every node and run it again: it names the cause as it happens."
+CHECK = "Run `rankcall check` with the job's flags on every node: it checks their settings, hosts and paths."
+TEST = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
+
+EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
+
+STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
+MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or their batches differ in number or shape")
+
+_COMMUNICATION = re.compile(
+    r"NCCL error|Gloo connectFullMesh|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier"
+)
+_LOCAL_CAUSE = re.compile(
+    r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_(?:reg|create)"
+)
+_MESSAGE_LINES = 12
+_SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
+
+
+class LoggedJob:
+    def __init__(self, parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> None:
+        self.log = recovery.without_outlived(parsed)
+        self.topology = Topology(self.log)
+        self.snapshot, self.order = Builder(self.log, self.topology).build(recorded)
+        self.life = recovery.Life(self.log)
+        self.recorded = bool(recorded)
+
+    @cached_property
+    def failed(self) -> bool:
+        signs = self.log.first(*recovery.FAILURES) or any(trace.raised for trace in self.log.traces)
+        return bool(signs) or any(map(has_failed, self.snapshot.ranks))
+
+    @cached_property
+    def trained(self) -> bool:
+        """Whether the job got as far as training."""
+        far = any((one.number("seq") or 0) > 50 for one in self.log.all(Kind.WORK))
+        return far or bool(self.log.first(Kind.FINISHED)) or not all(map(is_chore, self.log.all(Kind.PROGRESS)))
+
+    @cached_property
+    def own_faults(self) -> list[RankView]:
+        """Ranks that failed for a reason of their own. Any error in communication may have followed from those."""
+        return [view for view in self.snapshot.ranks if has_failed(view) and _is_own_fault(view)]
+
+    def raised_with(self, *kinds: Kind) -> tuple[Match, Trace] | None:
+        """The first such message that is part of an exception that nothing caught."""
+        traces = {(trace.place.file, trace.place.source, trace.place.line): trace for trace in self.log.traces}
+        for one in self.log.all(*kinds):
+            for back in range(_MESSAGE_LINES):
+                trace = traces.get((one.place.file, one.place.source, one.place.line - back))
+                if trace and trace.raised and (not back or one.text[:40] in trace.raised.message):
+                    return one, trace
+        return None
+
+    def decisive(self, *kinds: Kind) -> Match | None:
+        """The first such message that ended a process, or that nothing else in a failed job overrules."""
+        if found := self.raised_with(*kinds):
+            return found[0]
+        return self.log.first(*kinds) if self.failed and not self.own_faults else None
+
+    def ends_on(self, place: Place, within: int = _SHUTDOWN_LINES) -> bool:
+        """Whether the job printed next to nothing more before its log ends, or before it was stopped."""
+        stops = self.log.all(*recovery.FAILURES, Kind.STOPPING, Kind.KILLING)
+        starts = [trace.start for trace in self.log.traces if trace.place.file == place.file]
+        later = [*(one.place.line for one in stops if one.place.file == place.file), *starts]
+        end = min((line for line in later if line > place.line), default=self.log.ends.get(place.file, 0))
+        return end - place.line <= within and not (self.life.progressed(place, 1) or self.life.finished(place))
+
+
+def is_chore(progress: Match) -> bool:
+    """Whether a progress bar is that of a download, a preparation or an evaluation, and not of the training."""
+    title = progress["label"]
+    return bool(title) and not re.search(r"(?i)epoch|^\W*train|step|iter|loss", title)
+
+
+def _is_own_fault(view: RankView) -> bool:
+    text = said(view)
+    if is_bystander(view) or (_COMMUNICATION.search(text) and not _LOCAL_CAUSE.search(text)):
+        return False
+    if view.raised:
+        return view.raised.type != "KeyboardInterrupt"
+    return bool(view.ending and view.ending.signal not in ("", "SIGTERM", "SIGINT", "SIGHUP"))
+
+
+def proven(code: Code, summary: str, *evidence: object, fix: str, nodes: Sequence[str] = ()) -> Finding:
+    """`evidence` is sentences and matches; what is None is left out."""
+    lines = list(dict.fromkeys(str(line) for line in evidence if line))
+    return Finding(code=code, summary=summary, nodes=list(filter(None, nodes)), evidence=lines, fix=fix)
+
+
+def likely(
+    code: Code, summary: str, *evidence: object, causes: Sequence[tuple[Code, str]], fix: str, nodes: Sequence[str] = ()
+) -> Finding:
+    """For what a log cannot decide. `causes` are in order of likelihood, and `fix` has the command that decides."""
+    listed = [f"{number}. {cause}: {why}" for number, (cause, why) in enumerate(causes, 1)]
+    lines = [str(line) for line in [*evidence, listed and "Likely causes, in order:", *listed] if line]
+    nodes = list(filter(None, nodes))
+    return Finding(code=code, certainty=Certainty.LIKELY, summary=summary, nodes=nodes, evidence=lines, fix=fix)
+
+
+def guessed(found: Finding) -> Finding:
+    return structs.replace(found, certainty=Certainty.LIKELY)
+
+
+def places(views: Sequence[RankView]) -> list[Location]:
+    return locations((view, view.stack) for view in views)
+
+
+def blame(found: Finding, job: LoggedJob, ranks: Sequence[int], shown: Sequence[RankView]) -> Finding:
+    """The finding with these ranks and their hosts at fault, and the lines at which `shown` stood."""
+    guilty = set(ranks)
+    hosts = dict.fromkeys(view.host for view in job.snapshot.ranks if view.rank in guilty and view.host)
+    return structs.replace(found, ranks=sorted(guilty), nodes=list(hosts), locations=places(shown))
+
+
+def first_timeout(job: LoggedJob) -> Match | None:
+    return job.log.first(Kind.WORK, Kind.RANKS_ABSENT, Kind.GLOO_TIMEOUT, Kind.KEYS_MISSING, Kind.WATCHDOG_STUCK)

@@ -1,0 +1,1 @@
+"""Checks the hosts, and the network between them, before any rank starts."""

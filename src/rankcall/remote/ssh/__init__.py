@@ -1,0 +1,1 @@
+"""Starts agents over ssh."""

@@ -1,1 +1,0 @@
-"""Experiments that the agents of a job run together."""

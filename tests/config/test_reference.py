@@ -1,9 +1,0 @@
-from pathlib import Path
-
-from rankcall.config.reference import reference
-
-PAGE = Path(__file__).parents[2] / "docs/reference.md"
-
-
-def test_the_reference_page_is_current():
-    assert PAGE.read_text() == reference(), "run: python -m rankcall.config.reference > docs/reference.md"

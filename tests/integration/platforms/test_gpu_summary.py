@@ -1,0 +1,40 @@
+import socket
+import subprocess
+import sys
+
+from support import ROOT
+
+SUMMARY = ROOT / "tests" / "gpu_summary.py"
+# Outside the repository, where no conftest skips them.
+TESTS = """
+import os, socket, pytest
+pytestmark = pytest.mark.gpu
+def test_passes(): pass
+def test_skips(): pytest.skip("needs two GPUs")
+def test_fails():
+    raise RuntimeError("{HF_TOKEN} {} {HOME} {WHERE}".format(socket.gethostname(), **os.environ))
+"""
+
+
+def summarise(folder, *arguments):
+    (folder / "test_some.py").write_text(TESTS)
+    env = {
+        "HF_TOKEN": "planted-value",
+        "WHERE": "198.51.100.7:80 2001:db8::7 c10d::ProcessGroup 2.27.5",
+        "HOME": "/home/ada",
+    }
+    command = [sys.executable, SUMMARY, folder / "test_some.py", *arguments]
+    return subprocess.run(command, env={**env, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, capture_output=True, text=True)
+
+
+def test_summary_tells_each_outcome_and_nothing_private(tmp_path):
+    done = summarise(tmp_path)
+    assert done.returncode == 1
+    assert done.stdout.startswith("# GPU tests: 1 passed, 1 failed, 1 skipped")
+    assert "(needs two GPUs)" in done.stdout and "torch" in done.stdout
+    assert "RuntimeError: <redacted> <host> ~ <address>:80 <address> c10d::ProcessGroup 2.27.5" in done.stdout
+    assert "planted-value" not in done.stdout and socket.gethostname() not in done.stdout.split()
+
+
+def test_machine_on_which_every_test_skips_has_not_passed(tmp_path):
+    assert summarise(tmp_path, "-k", "skips").returncode == 1

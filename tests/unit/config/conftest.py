@@ -1,0 +1,1 @@
+from support.workplace import no_gpu, workplace  # noqa: F401
