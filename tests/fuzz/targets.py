@@ -28,9 +28,10 @@ from rankcall.coordinator.supervisor import Supervisor
 from rankcall.logs.parse import safe_pickle
 from rankcall.model.calls import Call, Frame, GroupView, ThreadView
 from rankcall.model.codes import Code
+from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import Finding, Refusal, Severity
 from rankcall.model.plan import Member, Plan
-from rankcall.model.ranks import Ending, Progress, Raised, RankView
+from rankcall.model.ranks import Progress, RankView
 from rankcall.model.rendezvous import NodeInfo
 from rankcall.model.request import Shape
 from rankcall.model.setting import Origin, Setting

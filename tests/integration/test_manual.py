@@ -16,7 +16,7 @@ from rankcall.config.resolve.options import read_options
 from support import ROOT
 
 README = (ROOT / "README.md").read_text()
-SAMPLE_LOG = ROOT / "tests" / "logs" / "composed" / "port-taken.log"
+SAMPLE_LOG = ROOT / "tests" / "data" / "logs" / "composed" / "port-taken.log"
 
 
 def commands():

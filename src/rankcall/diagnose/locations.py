@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from rankcall.model.calls import Frame
 from rankcall.model.finding import Location
-from rankcall.model.ranks import Frame, RankView
+from rankcall.model.ranks import RankView
 from rankcall.model.stacks import user_frame as user_frame
 
 

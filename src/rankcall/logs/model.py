@@ -6,7 +6,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from rankcall.model.ranks import Frame, Raised
+from rankcall.model.calls import Frame
+from rankcall.model.failures import Raised
 
 # The names under which torchrun, Accelerate and DeepSpeed take or print a job's shape.
 SETTINGS = {

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from rankcall.agent.monitor.hub import ProbeHub
-from rankcall.model.ranks import Ending
+from rankcall.model.failures import Ending
 from rankcall.model.request import Options
 
 from support.hangs.rig import Listener, ending_of

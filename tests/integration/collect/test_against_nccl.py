@@ -14,14 +14,14 @@ pytestmark = pytest.mark.skipif(LIBRARY is None, reason="needs the nvidia-nccl-c
 # NCCL chooses once in a process, so each case gets a child.
 BOTH = """
 import ctypes, os, sys
-from rankcall.collect import nccl, network
+from rankcall.collect.network import interfaces, rdma
 library = ctypes.CDLL(sys.argv[1])
 for case in sys.argv[2:]:
     if child := os.fork():
         os.waitpid(child, 0)
         continue
     os.environ.update(entry.split("=", 1) for entry in case.split())
-    advert = network.nccl_advert(network.endpoints(), os.environ, nccl.nccl_settings(os.environ))
+    advert = interfaces.nccl_advert(interfaces.endpoints(), os.environ, rdma.nccl_settings(os.environ))
     print("case", case, "ours", *(f"{e.interface}:{e.address}" for e in advert.chosen), flush=True)
     library.ncclGetUniqueId(ctypes.create_string_buffer(128))
     ctypes.CDLL(None).fflush(None)

@@ -20,7 +20,8 @@ from pathlib import Path
 from rankcall.agent.monitor.hub import BOOT, ProbeHub
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose.crash.root_cause import root_cause
-from rankcall.model.ranks import Ending, JobSnapshot
+from rankcall.model.failures import Ending
+from rankcall.model.ranks import JobSnapshot
 from rankcall.model.request import Options, Policy
 
 PRELUDE = """\

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from rankcall.model.calls import CHANNELS, Call, Frame, GroupView, ThreadView, Traffic
-from rankcall.model.ranks import Ending, JobSnapshot, Progress, RankView
+from rankcall.model.failures import Ending
+from rankcall.model.ranks import JobSnapshot, Progress, RankView
 
 from support.hangs.programs import Step
 

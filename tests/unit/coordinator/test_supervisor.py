@@ -3,9 +3,10 @@ import pytest
 from rankcall.coordinator import supervisor as module
 from rankcall.coordinator.supervisor import Supervisor
 from rankcall.model.codes import Code
+from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import Finding, Severity
 from rankcall.model.plan import Member, Plan
-from rankcall.model.ranks import Ending, Raised, RankView
+from rankcall.model.ranks import RankView
 from rankcall.wire import messages
 
 RESET = Raised("RuntimeError", "[gloo/transport/tcp/pair.cc:537] Read error: Connection reset by peer")

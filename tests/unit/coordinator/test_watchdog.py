@@ -7,7 +7,8 @@ from msgspec import structs
 
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.model.codes import Code
-from rankcall.model.ranks import Absence, Ending, Progress, RankView
+from rankcall.model.failures import Ending
+from rankcall.model.ranks import Absence, Progress, RankView
 from rankcall.model.request import Policy
 from rankcall.report.terminal import render
 

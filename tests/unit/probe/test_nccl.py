@@ -14,7 +14,8 @@ import pytest
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose.hang.rules import explain_failure
 from rankcall.model.calls import GroupView, ThreadView
-from rankcall.model.ranks import Ending, RankView
+from rankcall.model.failures import Ending
+from rankcall.model.ranks import RankView
 from rankcall.model.request import Policy
 from rankcall.probe import hooks
 from rankcall.probe.groups import GroupRegistry

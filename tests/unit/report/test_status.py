@@ -1,5 +1,6 @@
 from rankcall.model.calls import Frame
-from rankcall.model.ranks import Absence, Ending, JobSnapshot, RankView
+from rankcall.model.failures import Ending
+from rankcall.model.ranks import Absence, JobSnapshot, RankView
 from rankcall.report.status import table
 
 from support.hangs.snapshots import rank

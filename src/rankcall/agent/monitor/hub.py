@@ -20,8 +20,9 @@ from rankcall.agent.monitor.snapshot import Snapshotter
 from rankcall.agent.tempdir import private_folder
 from rankcall.collect.process import processes
 from rankcall.diagnose import probe_faults
+from rankcall.model.failures import Ending
 from rankcall.model.finding import Finding
-from rankcall.model.ranks import Ending, Progress, RankView
+from rankcall.model.ranks import Progress, RankView
 from rankcall.model.request import Options
 
 BOOT = str(Path(__file__).parents[2] / "probe" / "boot")

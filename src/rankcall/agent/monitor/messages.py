@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from rankcall.model.calls import Frame, GroupView, ModelShape, ThreadView
-from rankcall.model.ranks import Raised
+from rankcall.model.failures import Raised
 
 LONGEST_LINE = 16 << 20
 

@@ -14,7 +14,8 @@ from msgspec import structs
 from rankcall.agent.monitor.rank_state import SILENT, Outside, Slot
 from rankcall.collect.process import processes
 from rankcall.collect.process.stacks import ask_for_stack, parse_dump, spy
-from rankcall.model.ranks import Activity, Frame, Helper
+from rankcall.model.calls import Frame
+from rankcall.model.ranks import Activity, Helper
 from rankcall.wire.background import first_of, in_thread
 
 T = TypeVar("T")

@@ -9,7 +9,9 @@ from msgspec import Struct, structs
 from rankcall.agent.monitor.messages import Failure, Peer, View
 from rankcall.collect.process import processes
 from rankcall.collect.process.stacks import Dump
-from rankcall.model.ranks import Activity, Ending, Frame, Helper, Progress, RankView
+from rankcall.model.calls import Frame
+from rankcall.model.failures import Ending
+from rankcall.model.ranks import Activity, Helper, Progress, RankView
 
 SILENT = 2.0  # Seconds without a pulse after which a probe is taken to be kept from running.
 EXIT_TIME = 2.8  # Seconds that a Python with torch may take from its exit handlers to its end.

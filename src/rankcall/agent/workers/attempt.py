@@ -21,9 +21,9 @@ from rankcall.config.rank_env import rank_environment
 from rankcall.coordinator.driver import STORE_LINGER
 from rankcall.diagnose import agent_faults
 from rankcall.model import words
+from rankcall.model.failures import Ending
 from rankcall.model.finding import Finding
 from rankcall.model.plan import Seat
-from rankcall.model.ranks import Ending
 from rankcall.model.request import Request
 from rankcall.wire.background import first_of, in_thread
 from rankcall.wire.handshake import TOKEN

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from rankcall.agent.reaper import daemon
 from rankcall.agent.reaper.client import ReaperClient
-from rankcall.model.ranks import Ending
+from rankcall.model.failures import Ending
 from rankcall.model.request import Stream
 from rankcall.wire.background import Tasks, first_of, in_thread, settle
 

@@ -11,7 +11,7 @@ import subprocess
 from typing import NamedTuple
 
 from rankcall.collect.process.processes import handles
-from rankcall.model.ranks import Frame
+from rankcall.model.calls import Frame
 
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", 5) - 5  # The probe has faulthandler answer it. It ends any other process.
 

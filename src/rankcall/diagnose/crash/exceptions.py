@@ -7,8 +7,9 @@ from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import said
 from rankcall.model import words
 from rankcall.model.codes import Code
+from rankcall.model.failures import Raised
 from rankcall.model.finding import Certainty, Finding
-from rankcall.model.ranks import Raised, RankView
+from rankcall.model.ranks import RankView
 
 LONGEST_HEADLINE = 200
 MAX_MESSAGE_LINES = 6

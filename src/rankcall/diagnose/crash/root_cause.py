@@ -10,8 +10,9 @@ from rankcall.diagnose.network import in_use
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.model import words
 from rankcall.model.codes import Code
+from rankcall.model.failures import Ending
 from rankcall.model.finding import Certainty, Finding, Severity
-from rankcall.model.ranks import Ending, JobSnapshot, RankView
+from rankcall.model.ranks import JobSnapshot, RankView
 
 
 def root_cause(snapshot: JobSnapshot, order: Sequence[int] = ()) -> Finding:

@@ -9,7 +9,8 @@ from msgspec import structs
 from rankcall.logs.model import Place, Trace
 from rankcall.logs.parse.patterns import PROGRESS
 from rankcall.logs.parse.prefixes import MESSAGE_START
-from rankcall.model.ranks import Frame, Raised
+from rankcall.model.calls import Frame
+from rankcall.model.failures import Raised
 
 # torch's excepthook has an anchor of its own, so that a flood of caught exceptions does not hide one that was not.
 ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error", "]: Traceback")

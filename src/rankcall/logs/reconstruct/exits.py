@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankcall.logs.model import Kind, Match, ParsedLog, Place
 from rankcall.logs.reconstruct.topology import Row, Topology, tasks
-from rankcall.model.ranks import Ending
+from rankcall.model.failures import Ending
 
 # Linux's numbers, wherever the log is read.
 _NAMES = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM"

@@ -12,7 +12,8 @@ from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct.exits import Exit, exits
 from rankcall.logs.reconstruct.topology import LARGEST_WORLD, RECORDED_AFTER, Topology
 from rankcall.model.calls import Call, Frame, GroupView
-from rankcall.model.ranks import Ending, JobSnapshot, Raised, RankView
+from rankcall.model.failures import Ending, Raised
+from rankcall.model.ranks import JobSnapshot, RankView
 from rankcall.model.secrets import redact
 
 UNKNOWN = -1

@@ -4,10 +4,12 @@ from rankcall.diagnose.crash.host_causes import host_cause
 from rankcall.diagnose.host import risks
 from rankcall.diagnose.host.checklist import findings
 from rankcall.diagnose.network.in_use import in_use
+from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
+from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import BrokenPath, Finding, PathEnd
 from rankcall.model.hosts import Clue, Limits
-from rankcall.model.ranks import Ending, Frame, JobSnapshot, Raised, RankView
+from rankcall.model.ranks import JobSnapshot, RankView
 
 
 def cause(message="", signal="", clue=None, status=1, ours=False, causes=(), suspects=()):

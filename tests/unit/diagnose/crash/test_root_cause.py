@@ -1,9 +1,11 @@
 import pytest
 
 from rankcall.diagnose.crash.root_cause import root_cause
+from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
+from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import Certainty
-from rankcall.model.ranks import Ending, Frame, JobSnapshot, Raised, RankView
+from rankcall.model.ranks import JobSnapshot, RankView
 from rankcall.report.terminal import render
 
 SCRIPT = Frame("/home/me/train.py", 88, "main", "loss.backward()")
