@@ -27,6 +27,16 @@ class Progress(Struct, frozen=True, array_like=True):
 Activity = Literal["idle", "working", "stopped", "unknown"]
 
 
+class Abort(Struct, frozen=True, omit_defaults=True):
+    """A thread of a backend has aborted the rank's process."""
+
+    backend: str
+    thread: str
+    overrun: bool = False  # It is the thread that receives, which aborts on getting more than the call has room for.
+    timeout: float = 0  # The limit, in seconds, that an unfinished call had run past; 0 if none had.
+    reason: str = ""  # The text of the C++ exception that nothing caught, as its `what():` line has it.
+
+
 class Helper(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A process that a rank has started, such as a loader worker."""
 
@@ -45,6 +55,8 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     raised: Raised | None = None
     stack: Sequence[Frame] = ()  # The main thread's, or the crashing thread's after a fatal signal.
     last_words: Sequence[str] = ()  # Fatal messages that are not exceptions, such as a C++ abort's.
+    abort: Abort | None = None
+    handling: Raised | None = None  # The exception that its main thread is in an `except` or `finally` block for.
     interfaces: Mapping[str, str] = field(default_factory=dict)  # GLOO_ and NCCL_SOCKET_IFNAME, where it has them.
     backends: Sequence[str] = ()  # "gloo", "nccl": of its groups, and of one that it is still making.
     # What it has asked of torch.distributed.
