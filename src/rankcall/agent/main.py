@@ -37,7 +37,8 @@ def open_journal(options: Options, environ: Mapping[str, str], role: str, argume
     """`role` names this launcher's subfolder. The secrets in `environ` and `arguments` are kept out of the journal."""
     path = Path(options.run_dir).absolute() if options.run_dir else history.new_path(environ)
     folder = RunFolder.on_this_host(path, role)
-    journal = Journal(folder, {**environ, **secret_arguments(arguments)}, options.on_finding)
+    notify = {f"webhook_{number}": url for number, url in enumerate(options.notify)}
+    journal = Journal(folder, {**environ, **secret_arguments(arguments), **notify}, options.on_finding)
     journal.ignore = options.policy.ignore
     journal.open(tidy=None if options.run_dir else lambda: history.prune(environ))
     return journal

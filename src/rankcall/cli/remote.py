@@ -21,7 +21,7 @@ def start(request: Request, arguments: Sequence[str], environ: Mapping[str, str]
         case UnderSrun():
             from rankcall.remote.srun import become_srun
 
-            become_srun(request.start, arguments, environ)
+            become_srun(request, request.start, arguments, environ)
         case Elastic(command):
             from rankcall.cli.watch import watch
 

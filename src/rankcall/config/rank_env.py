@@ -21,6 +21,7 @@ def rank_environment(request: Request, plan: Plan, seat: Seat, environ: Mapping[
     """The rank's whole environment."""
     complete = {**environ, **request.exports}
     complete.pop(ssh_assignment.VARIABLE, None)  # A launcher that the script starts is not this node's agent.
+    complete.pop("RANKCALL_NOTIFY", None)  # Experiment trackers record a rank's environment.
     if request.protocol == "plain":
         return complete | (_attempt(plan, seat) if plan.policy.max_restarts else {})
     complete.pop("TORCHELASTIC_USE_AGENT_STORE", None)

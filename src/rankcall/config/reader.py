@@ -168,5 +168,5 @@ def _settings(given: Given, shape: Shape, python: Setting[str]) -> dict[str, Set
     """What decides the job comes first, as it was settled; then the rest, as it was read."""
     settled = {name: getattr(shape, name) for name in ("nodes", "node_rank", "ranks", "main_address", "main_port")}
     settled["python"] = python
-    written = {key: Setting(entry.text, entry.origin) for key, entry in given.entries.items()}
+    written = {key: entry.shown for key, entry in given.entries.items()}
     return settled | {key: setting for key, setting in (given.used | written).items() if key not in settled}

@@ -7,6 +7,7 @@ from rankcall.config import values
 from rankcall.config.errors import ignored, invalid, quoted, tolerated, unsupported
 from rankcall.config.flags.flag import Flag
 from rankcall.model.finding import Finding, Refusal
+from rankcall.model.secrets import HIDDEN
 from rankcall.model.setting import Origin, Setting
 
 
@@ -17,15 +18,20 @@ class Entry(NamedTuple):
     text: str
     origin: Origin
 
+    @property
+    def shown(self) -> Setting[str]:
+        return Setting(HIDDEN if self.flag.secret else self.text, self.origin)
+
     def parsed(self) -> object:
-        return parse(self.flag.parse or values.boolean, self.text, self.origin)
+        return parse(self.flag.parse or values.boolean, self.text, self.origin, secret=self.flag.secret)
 
 
-def parse(parser: values.Parser, text: str, origin: Origin) -> Any:
+def parse(parser: values.Parser, text: str, origin: Origin, *, secret: bool = False) -> Any:
     try:
         return parser(text)
     except values.BadValue as error:
-        raise invalid(f"{origin} is {quoted(text)}, which {error.problem}", error.fix) from None
+        subject = origin if secret else f"{origin} is {quoted(text)}, which"
+        raise invalid(f"{subject} {error.problem}", error.fix) from None
 
 
 def from_variable(environ: Mapping[str, str], parser: values.Parser, *names: str) -> Setting[Any] | None:

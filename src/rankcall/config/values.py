@@ -138,6 +138,15 @@ def code(value: str) -> Code:
         raise BadValue("names no finding code", fix) from None
 
 
+def urls(value: str) -> tuple[str, ...] | None:
+    """Separated by spaces or commas. A URL may itself hold a comma."""
+    scheme = r"[A-Za-z][\w+.-]*://"
+    found = tuple(filter(None, (url.strip(",") for url in re.split(rf"\s+|,(?={scheme})", text(value) or ""))))
+    if not all(re.match(scheme, url) for url in found):
+        raise BadValue("is not a list of URLs", "Write each in full, with its https://, and put commas between them.")
+    return found or None
+
+
 def signal_name(value: str) -> str:
     import signal
 

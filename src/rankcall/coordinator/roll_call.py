@@ -174,6 +174,7 @@ def _merge(policies: Sequence[Policy]) -> Policy:
         hang_timeout=next((policy.hang_timeout for policy in policies if policy.hang_timeout is not None), None),
         notice_after=next((policy.notice_after for policy in policies if policy.notice_after is not None), None),
         ignore=frozenset().union(*(policy.ignore for policy in policies)),
+        stop_on=frozenset().union(*(policy.stop_on for policy in policies)),
         no_preflight=any(policy.no_preflight for policy in policies),
         max_restarts=next((policy.max_restarts for policy in policies if policy.max_restarts), 0),
     )

@@ -36,6 +36,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     hang_timeout: float | None = None
     notice_after: float | None = None  # None: 5 s, and 30 s for a rank that is working.
     ignore: frozenset[Code] = frozenset()
+    stop_on: frozenset[Code] = frozenset()  # A warning with one of these codes becomes an error.
     no_preflight: bool = False
     max_restarts: int = 0
 
@@ -47,6 +48,9 @@ class Options(Struct, frozen=True, kw_only=True):
     join_timeout: float = 900
     collective_timeout: float | None = None
     on_finding: str | None = None
+    notify: Sequence[str] = ()  # URLs. They are secrets.
+    metrics_file: str | None = None
+    keep_dumps: bool = False
     run_dir: str | None = None
     job_id: str = ""
     no_probe: bool = False

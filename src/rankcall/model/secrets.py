@@ -16,7 +16,7 @@ SHORTEST = 6  # A shorter value ("1", "true") under a secret's name would blank 
 # Whole words only, so that TOKENIZERS_PARALLELISM, max_tokens and pad_token stay readable.
 _NAME = re.compile(
     r"(?:^|[-_.])(?:secrets?|password|passwd|passphrase|pass|credentials?|cookie|authorization|auth|signature|sig|dsn"
-    r"|webhook|(?:api|access|private|secret|account|license)[-_]?key"
+    r"|webhook|rankcall_notify|(?:api|access|private|secret|account|license)[-_]?key"
     r"|(?<!pad[-_])(?<![be]os[-_])(?<!unk[-_])(?<!mask[-_])(?<!per[-_])token)(?:$|[-_.])|[-_]key$|password$",
     re.IGNORECASE,
 )

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from rankcall.config.errors import invalid
-from rankcall.model.request import UnderSrun
-from rankcall.remote.command import rankcall_command
+from rankcall.model.request import Request, UnderSrun
+from rankcall.remote.command import move_secrets_to_variables, rankcall_command
 
 # sbatch hands these on as srun's defaults. They would cut a node's one agent down to the share of one task.
 _PER_TASK = (
@@ -15,8 +15,9 @@ _PER_TASK = (
 )  # fmt: skip
 
 
-def become_srun(start: UnderSrun, arguments: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
-    kept = {name: value for name, value in environ.items() if not name.startswith(_PER_TASK)}
+def become_srun(request: Request, start: UnderSrun, arguments: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
+    arguments, secrets = move_secrets_to_variables(request, arguments)
+    kept = {name: value for name, value in environ.items() if not name.startswith(_PER_TASK)} | secrets
     try:
         os.execvpe("srun", ["srun", *start.options, *rankcall_command(arguments)], kept)
     except OSError as error:

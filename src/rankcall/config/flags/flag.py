@@ -14,6 +14,7 @@ class Flag(Struct, frozen=True):
     aliases: tuple[str, ...] = ()  # One letter makes a short option.
     variable: str = ""  # The variable that hands the value on to the ranks.
     refused: str = ""  # Why rankcall cannot honour it.
+    secret: bool = False  # Its value is never shown, and reaches other nodes as a variable.
     ignored: str = ""  # Why it has no effect, where that deserves a warning.
 
     @property

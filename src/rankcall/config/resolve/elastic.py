@@ -38,6 +38,6 @@ def elastic_request(job: Job, program: Program | None, python: Setting[str]) -> 
         python=python,
         exports=build_exports(job, Count(ranks, strategy), Placement()) if job.follows_accelerate else {},
         start=Elastic([*command, program.target, *program.arguments]),
-        settings={key: Setting(entry.text, entry.origin) for key, entry in given.entries.items()},
+        settings={key: entry.shown for key, entry in given.entries.items()},
         warnings=given.all_warnings(),
     )

@@ -83,7 +83,7 @@ def _next_value(spelling: str, words: list[str]) -> str:
 
 def _combined(earlier: Entry, later: Entry) -> Entry:
     """Of a repeated flag the last stands, as under argparse, except that rankcall's own lists add up."""
-    if later.flag.name in ("ignore", "forward_env"):
+    if later.flag.name in ("ignore", "stop_on", "notify", "forward_env"):
         return later._replace(text=f"{earlier.text},{later.text}")
     if earlier.flag != later.flag and earlier.parsed() != later.parsed():
         raise conflict(

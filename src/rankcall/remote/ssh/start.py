@@ -16,6 +16,7 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Report
 from rankcall.model.request import OverSsh, Request
 from rankcall.model.setting import Setting
+from rankcall.remote.command import move_secrets_to_variables
 from rankcall.remote.ssh import failures
 from rankcall.remote.ssh.connection import Connection
 from rankcall.remote.ssh.protocol import Orders
@@ -108,7 +109,8 @@ class SshStart:
 
     def _give_orders(self, arguments: Sequence[str], run_dir: str) -> None:
         request, start = self._request, self._start
-        common = {"RANKCALL_PYTHON": request.python.value, **start.variables}
+        arguments, secret_flags = move_secrets_to_variables(request, arguments)
+        common = {"RANKCALL_PYTHON": request.python.value, **start.variables, **secret_flags}
         common[TOKEN] = common.get(TOKEN) or secrets.token_urlsafe(32)
         seen = [each.ready.result().connection for each in self._connections]
         address = start.main_address or main_address(seen) or request.shape.main_address
