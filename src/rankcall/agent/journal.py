@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from rankcall.agent.background_writer import BackgroundWriter
+from rankcall.agent.event_log import EventLog
 from rankcall.diagnose import agent_faults
 from rankcall.model.codes import Code
 from rankcall.model.finding import Attempt, Check, Finding, Outcome, Report, Severity
@@ -37,6 +38,7 @@ class Journal:
         self._outcome: Outcome = "running"
         self._disk_failed = False
         self._screen, self._disk = BackgroundWriter(), BackgroundWriter(self._disk_trouble)
+        self.events = EventLog(folder.own, secrets, self._disk_trouble)
         self._hook = BackgroundWriter(self._hook_trouble) if on_finding else None
 
     @property
@@ -54,6 +56,7 @@ class Journal:
 
     def open(self, tidy: Callable[[], None] | None = None) -> None:
         self._disk.put(self.folder.create)
+        self._disk.put(self.events.open)
         self._save()
         if tidy:
             self._disk.put(tidy)
@@ -119,6 +122,7 @@ class Journal:
         self._outcome = "failed" if self.cause else "ok"
         self._save()
         self._disk.put(partial(self.folder.announce, None))
+        self._disk.put(partial(self.events.close, self.cause is not None, DISK_TIMEOUT))
         self._disk.drain(DISK_TIMEOUT)
         if self._hook:
             self._hook.drain(HOOK_TIMEOUT)

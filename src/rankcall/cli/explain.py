@@ -35,12 +35,12 @@ def main(argv: Sequence[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     names: list[str] = options.inputs
     if not names or (len(names) == 1 and names[0] in CODES and not os.path.exists(names[0])):
-        if options.json or options.html:
-            raise _refusal("--json and --html need a run folder or logs", "Name them; `-` is standard input.")
+        if options.json or options.html or options.replay:
+            raise _refusal("--json, --html and --replay need a run folder or logs", "Name them; `-` is standard input.")
         _write(_page(names[0]) if names else _list_of_codes())
         return 0
     _check(names, options.html)
-    explained = _run_folder(names) or _logs(names)
+    explained = _replayed(names) if options.replay else _run_folder(names) or _logs(names)
     report = redact_all(explained.report, os.environ)
     _write(json.encode(report).decode() if options.json else _text(report, explained.title))
     if options.html:
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
+    parser.add_argument("--replay", action="store_true", help="judge a run's recording again, with today's rules")
     return parser
 
 
@@ -107,6 +108,13 @@ def _run_folder(names: Sequence[str]) -> Explained | None:
         next(filter(None, (folder.load(side, "plan.json", Plan) for side in sides)), None),
         next(filter(None, (folder.load(side, measurements.FILE, Measurements) for side in sides)), None),
     )
+
+
+def _replayed(names: Sequence[str]) -> Explained:
+    from rankcall.cli.replay import replay_run
+
+    replayed = replay_run([Path(name) for name in names])
+    return Explained(f"the replay of {words.listing(names, 3)}", replayed.report, replayed.snapshot, replayed.plan)
 
 
 def _logs(names: Sequence[str]) -> Explained:

@@ -42,6 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     from rankcall.model.secrets import redact_all, secret_arguments
     from rankcall.report import terminal
 
+    if os.environ.get("RANKCALL_DEBUG", "0") not in ("", "0"):
+        from rankcall.cli import debug
+
+        debug.enable({**os.environ, **secret_arguments(argv)})
     try:
         status = dispatch(argv)
         if sys.stdout:

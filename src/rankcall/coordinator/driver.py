@@ -5,6 +5,7 @@ import contextlib
 import gc
 import hmac
 import itertools
+import logging
 import os
 import socket
 import time
@@ -13,18 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 from rankcall.coordinator.actions import EVERYONE, MAIN, Send
 from rankcall.coordinator.roll_call import RollCallState
-from rankcall.coordinator.supervisor import Supervisor
+from rankcall.coordinator.supervisor import TICK, Supervisor
 from rankcall.model.ranks import JobSnapshot
 from rankcall.model.rendezvous import NodeInfo
 from rankcall.wire import handshake, sockets
 from rankcall.wire.background import Tasks
+from rankcall.wire.events import Record, discard
 from rankcall.wire.link import LARGEST_FIRST, Link, LocalLink
 from rankcall.wire.messages import Ask, Beat, Hello, Message, Rejoin
 
 if TYPE_CHECKING:
     from rankcall.wire.token import Token
 
-TICK = 0.1
+log = logging.getLogger(__name__)
+
 BEAT_EVERY = 1.0
 LATECOMERS = 3.0  # How long a failed roll call stays open, to tell nodes that were about to join.
 STORE_LINGER = 300.0  # As torchrun's exit barrier.
@@ -41,9 +44,14 @@ class Coordinator:
     """Hosted by the main node's agent, which talks to it through `link`. The listener stays the agent's."""
 
     def __init__(
-        self, info: NodeInfo, listener: socket.socket, token: "Token | None", describe: Callable[[JobSnapshot], str]
+        self,
+        info: NodeInfo,
+        listener: socket.socket,
+        token: "Token | None",
+        describe: Callable[[JobSnapshot], str],
+        record: Record = discard,
     ) -> None:
-        self._info, self._token, self._describe = info, token, describe
+        self._info, self._token, self._describe, self._record = info, token, describe, record
         self._key = os.urandom(16).hex()
         several = info.shape.nodes.value > 1
         self.control = sockets.listen(0) if several else None
@@ -110,6 +118,7 @@ class Coordinator:
                 link.close()
 
     def _admit(self, link: Link, first: Message, port: int) -> None:
+        log.debug("%s sent %s to port %d", link.peer, type(first).__name__, port)
         match first:
             case Ask(info) if not self._supervisor and self._roll.asked(info, time.monotonic()):
                 link.send(Ask(self._info))
@@ -146,6 +155,7 @@ class Coordinator:
                 second, count = (now, 1) if now - second > 1 else (second, count + 1)
                 await asyncio.sleep(second + 1 - now if count >= MAX_PER_SECOND and place != MAIN else 0)
         if (place := self._places.get(link)) is not None:
+            log.debug("the link to node %d has closed", place)
             self._unseat(link)
             (self._supervisor.lost if self._supervisor else self._roll.left)(place)
 
@@ -172,6 +182,7 @@ class Coordinator:
     def _begin(self) -> None:
         """The plan is agreed: the main port is the store's from now on."""
         assert self._roll.plan
+        log.debug("the roll call is over: %s", self._roll.plan)
         raise_gc_threshold(self._roll.plan.world)
         self._roll_doors.close()
         for task in self._unidentified.keys() - {asyncio.current_task()}:
@@ -181,7 +192,7 @@ class Coordinator:
             link.close()
         self._links, self._places = dict(enumerate(links)), {link: node for node, link in enumerate(links)}
         self._supervisor = Supervisor(
-            self._roll.plan, MAIN, self._links, time.monotonic(), self._describe, STORE_LINGER
+            self._roll.plan, MAIN, self._links, time.monotonic(), self._describe, STORE_LINGER, self._record
         )
 
     def _seat(self, place: int, link: Link) -> None:

@@ -14,10 +14,12 @@ from rankcall.model.finding import Finding, Severity
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import Absence, JobSnapshot, RankView
 from rankcall.wire import messages
+from rankcall.wire.events import Began, Heard, Lost, Record, Stopped, discard
 from rankcall.wire.messages import Evidence, Message, Notice, Over, Start, Stop, TakeSnapshot
 
 T = TypeVar("T")
 
+TICK = 0.1  # Seconds between two calls of `tick`.
 SETTLE = 0.25  # After the first failure, so that ranks that fail alike are named together.
 SNAPSHOT_TIMEOUT = 2.5
 SNAPSHOT_AGAIN = 0.25
@@ -25,7 +27,7 @@ SNAPSHOT_AGAIN = 0.25
 TIMEOUT = {Code.CAUSE_UNKNOWN: 3.5, Code.NODE_LOST: 1.5}
 STATUS_TIMEOUT = 7.0  # For a rank whose script has ended to exit. It may hang as it does, so this has a limit.
 RESTART_TIMEOUT = 15.0
-MAX_SUSPECTS = 200
+MAX_WARNINGS = 200
 MAX_RANKS_SHARED = 64  # Beyond this the evidence stays with the judge: sending it to all would grow quadratically.
 # Starting again would end the same way.
 SETTINGS_ERRORS = {
@@ -60,6 +62,7 @@ class Supervisor:
     """The main node's supervisor hears all nodes. A node that has lost the main node runs one that hears only itself.
 
     `linger` is how long the ranks of a node out of reach may still need `judge`, the node that runs this supervisor.
+    `record` gets all that it hears, for `coordinator.replay`.
     """
 
     def __init__(
@@ -70,25 +73,29 @@ class Supervisor:
         now: float,
         describe: Callable[[JobSnapshot], str],
         linger: float,
+        record: Record = discard,
+        attempt: int = 0,
+        warnings: Iterable[Finding] = (),
     ) -> None:
+        """`attempt` and `warnings` are for taking up a job that another supervisor began."""
+        self._record, self._now = record, now
         self._plan, self._judge, self._describe, self._linger = plan, judge, describe, linger
         self._nodes = frozenset(range(len(plan.members)))
         self._liveness = Liveness(plan, linked, now)
-        self._attempt = _Attempt(0, Watchdog(plan.policy))
+        self._attempt = _Attempt(attempt, Watchdog(plan.policy))
         self._pending: _PendingSnapshot | None = None
         self._snapshots = 0
         self._curious: set[int] = set()
-        self._suspects: dict[object, Finding] = {}
+        self._warnings: dict[object, Finding] = {}
         self._troubles: list[Finding] = []
-
-    def resume(self, attempt: int, suspects: Iterable[Finding]) -> None:
-        """Takes up a job that another supervisor began."""
-        self._attempt = _Attempt(attempt, Watchdog(self._plan.policy))
-        self._remember(suspects)
+        self._remember(warnings)
+        self._record_beginning()
 
     def heard(self, node: int, message: Message, now: float) -> list[Send]:
         self._liveness.heard(node, now)
-        attempt = self._attempt
+        attempt, self._now = self._attempt, now
+        if not isinstance(message, messages.Parcel | messages.Status):
+            self._record(Heard(now, node, message))
         match message:
             case messages.Beat(attempt.number, pulses):
                 self._contained(lambda: attempt.watchdog.heard(pulses, now), None)
@@ -114,8 +121,7 @@ class Supervisor:
                 attempt.ready.add(node)
                 return self._restart(now) if attempt.ready == self._nodes else []
             case messages.Leaving(cause, signal) if not (attempt.stop and attempt.stop.final):
-                attempt.stop = Stop(cause.at(Severity.ERROR), attempt.number, True, signal)
-                return [Send(EVERYONE, attempt.stop)]
+                return [self._stop(cause.at(Severity.ERROR), signal=signal)]
             case messages.Status():
                 self._curious.add(node)
         return []
@@ -128,10 +134,11 @@ class Supervisor:
         return [Send(node, message) for message in missed if message]
 
     def lost(self, node: int) -> None:
+        self._record(Lost(self._now, node))
         self._liveness.lost(node)
 
     def tick(self, now: float) -> list[Send]:
-        attempt = self._attempt
+        attempt, self._now = self._attempt, now
         notices = self._liveness.tick(now, attempt.finished)
         if not (attempt.stop or attempt.failed or attempt.over):
             notices += self._contained(lambda: attempt.watchdog.remarks(now), [])
@@ -140,7 +147,7 @@ class Supervisor:
         if pending := self._pending:
             if pending.awaited <= self._liveness.absent or now - pending.began > SNAPSHOT_TIMEOUT:
                 sends += self._conclude(pending, now)
-        elif self._wants_look(now):
+        elif self._wants_snapshot(now):
             self._snapshots += 1
             self._pending = _PendingSnapshot(
                 self._snapshots, now, set(self._nodes - self._liveness.absent - attempt.finished.keys())
@@ -148,7 +155,7 @@ class Supervisor:
             sends += [Send(node, TakeSnapshot(self._snapshots)) for node in self._pending.awaited]
         return sends + self._close(now) + (self._restart(now) if attempt.ready else [])
 
-    def _wants_look(self, now: float) -> bool:
+    def _wants_snapshot(self, now: float) -> bool:
         attempt = self._attempt
         if self._curious or attempt.stop or attempt.over:
             return bool(self._curious)
@@ -177,8 +184,7 @@ class Supervisor:
             attempt.judge_at = now + SNAPSHOT_AGAIN
             return sends
         if cause.code in self._plan.policy.ignore:  # The run has failed, but the other ranks may go on.
-            attempt.stop = Stop(cause, attempt.number, final=False, signal="")
-            return [*sends, Send(EVERYONE, attempt.stop)]
+            return [*sends, self._stop(cause, final=False, signal="")]
         return sends + self._announce([cause], snapshot)
 
     def _is_early(self, finding: Finding, snapshot: JobSnapshot, now: float) -> bool:
@@ -197,10 +203,17 @@ class Supervisor:
         if notices := [finding for finding in findings if not finding.is_error]:
             sends.append(Send(EVERYONE, Notice(notices)))
         if cause := next((finding for finding in findings if finding.is_error), None):
-            final = cause.code in SETTINGS_ERRORS or bool(self._liveness.closed)
-            self._attempt.stop = Stop(cause, self._attempt.number, final)
-            sends.append(Send(EVERYONE, self._attempt.stop))
+            sends.append(self._stop(cause, final=cause.code in SETTINGS_ERRORS or bool(self._liveness.closed)))
         return sends
+
+    def _stop(self, cause: Finding, final: bool = True, signal: str = "SIGTERM") -> Send:
+        self._record(Stopped(self._now))
+        self._attempt.stop = Stop(cause, self._attempt.number, final, signal)
+        return Send(EVERYONE, self._attempt.stop)
+
+    def _record_beginning(self) -> None:
+        linked, warnings = sorted(self._nodes - self._liveness.absent), list(self._warnings.values())
+        self._record(Began(self._now, self._plan, self._judge, linked, self._linger, self._attempt.number, warnings))
 
     def _snapshot(self, pending: _PendingSnapshot) -> JobSnapshot:
         views = pending.views | self._attempt.finished
@@ -210,7 +223,7 @@ class Supervisor:
             if node not in views
         ]
         ranks = [view for node in sorted(views) for view in views[node]]
-        suspects = [finding for finding in self._suspects.values() if finding.severity is Severity.WARNING]
+        suspects = [finding for finding in self._warnings.values() if finding.severity is Severity.WARNING]
         return JobSnapshot(world=self._plan.world, ranks=ranks, absent=absent, suspects=suspects)
 
     def _close(self, now: float) -> list[Send]:
@@ -231,10 +244,10 @@ class Supervisor:
             return []
         if attempt.ready == self._nodes:
             self._attempt, self._pending = _Attempt(attempt.number + 1, Watchdog(self._plan.policy)), None
+            self._record_beginning()
             return [Send(EVERYONE, Start(self._attempt.number))]
         if gone := [node for node in self._liveness.absent if self._liveness.silent_for(node, now) > RESTART_TIMEOUT]:
-            attempt.stop = Stop(agent_faults.cannot_restart(self._liveness.hosts(gone)), attempt.number)
-            return [Send(EVERYONE, attempt.stop)]
+            return [self._stop(agent_faults.cannot_restart(self._liveness.hosts(gone)))]
         return []
 
     def _contained(self, rule: Callable[[], T], otherwise: T) -> T:
@@ -246,11 +259,11 @@ class Supervisor:
             return otherwise
 
     def _remember(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Keeps notices as suspects, and returns those that are new."""
+        """Keeps notices, which may turn out to be the cause, and returns those that are new."""
         fresh = []
         for finding in findings:
-            if finding.key not in self._suspects and len(self._suspects) < MAX_SUSPECTS:
-                self._suspects[finding.key] = finding
+            if finding.key not in self._warnings and len(self._warnings) < MAX_WARNINGS:
+                self._warnings[finding.key] = finding
                 fresh.append(finding)
         return fresh
 

@@ -2,10 +2,12 @@
 
 report.json, plan.json, scene.json    the latest from any node that shares the folder
 nodes/NAME/                           the same files as one node wrote them, and agent.json while it runs
+nodes/NAME/events/                    what the coordinator heard, on the node that hosted it
 """
 
 import os
 import re
+import shutil
 import socket
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +21,7 @@ from rankcall.model.plan import Plan
 T = TypeVar("T")
 
 AGENT = "agent.json"
+EVENTS = "events"
 REFUSED = "refused"  # The role of a launch whose settings could not be read, and which so has no node rank.
 
 
@@ -50,6 +53,7 @@ class RunFolder:
     def create(self) -> None:
         """Makes the folders, private to this user, and drops what an earlier run left under our names."""
         self._make()
+        shutil.rmtree(self.own / EVENTS, ignore_errors=True)
         for folder in (self.path, self.own):
             for name in ("plan.json", "scene.json", "measurements.json"):
                 (folder / name).unlink(missing_ok=True)

@@ -120,7 +120,7 @@ def test_flood_of_notices_is_not_passed_on_and_none_can_be_an_error():
     job.hear(1, messages.Notice([Finding(code=Code.RANK_CRASHED, summary="forged", fix="f")]))
     for number in range(5000):
         job.hear(1, messages.Notice([Finding(code=Code.ENV_TYPO, severity=Severity.NOTE, summary=f"{number}", fix="")]))
-    assert [notice.findings[0].code for notice in job.told(messages.Notice)] == [Code.ENV_TYPO] * module.MAX_SUSPECTS
+    assert [notice.findings[0].code for notice in job.told(messages.Notice)] == [Code.ENV_TYPO] * module.MAX_WARNINGS
 
 
 def test_bug_in_a_rule_costs_one_warning_and_a_failed_job_is_still_stopped(monkeypatch):

@@ -1,7 +1,8 @@
-"""An agent's conversation with the coordinator, from the agreed plan to the end. It is the Exchange of the trials."""
+"""An agent's conversation with the coordinator, from the agreed plan to the end. It is also preflight's Exchange."""
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -21,6 +22,8 @@ from rankcall.preflight.exchange import Answer, Entry
 from rankcall.wire import messages
 from rankcall.wire.background import Tasks, first_of, settle
 from rankcall.wire.messages import Message, Parcel, Stop
+
+log = logging.getLogger(__name__)
 
 BEAT_EVERY = 0.25
 IDLE_BEAT_EVERY = 1.0
@@ -59,6 +62,7 @@ class Session:
         self._tasks.start(self._beat())
 
     def send(self, message: Message) -> None:
+        _log("sending", message)
         self._uplink.send(message)
 
     async def close(self) -> None:
@@ -124,6 +128,7 @@ class Session:
         return decoded
 
     def _deliver(self, message: Message) -> None:
+        _log("received", message)
         match message:
             case messages.Notice(findings):
                 self.journal.note(findings)
@@ -160,6 +165,19 @@ class Session:
             await asyncio.sleep(BEAT_EVERY if self.watched else IDLE_BEAT_EVERY)
 
     def _stand_in(self) -> Supervisor:
-        supervisor = Supervisor(self.plan, self.node, [self.node], time.monotonic(), describe, linger=0)
-        supervisor.resume(self.attempt, self.journal.notices)
-        return supervisor
+        return Supervisor(
+            self.plan,
+            self.node,
+            [self.node],
+            time.monotonic(),
+            describe,
+            linger=0,
+            record=self.journal.events.recorder(),
+            attempt=self.attempt,
+            warnings=self.journal.notices,
+        )
+
+
+def _log(verb: str, message: Message) -> None:
+    if not isinstance(message, messages.Beat):
+        log.debug("%s %s", verb, type(message).__name__)

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterable
 
 from rankcall.agent.rendezvous import connect
 from rankcall.agent.rendezvous.join import Membership
 from rankcall.coordinator.actions import EVERYONE, MAIN, Send
-from rankcall.coordinator.driver import TICK
 from rankcall.coordinator.liveness import OWN_PAUSE, SILENT_AFTER
-from rankcall.coordinator.supervisor import Supervisor
+from rankcall.coordinator.supervisor import TICK, Supervisor
 from rankcall.wire.background import Tasks
 from rankcall.wire.link import Link
 from rankcall.wire.messages import Failing, Finished, Leaving, Message, Ready, Rejoin
+
+log = logging.getLogger(__name__)
 
 QUICKEST_REDIAL, SLOWEST_REDIAL = 0.2, 5.0
 
@@ -68,6 +70,7 @@ class Uplink:
             if not redialling or redialling.done():
                 redialling = self._tasks.start(self._redial())
             if not self._stand_in:
+                log.debug("the coordinator cannot be heard; this node judges its own ranks and dials again")
                 self._stand_in = self._make_stand_in()
                 for message in list(self._standing.values()):
                     self._carry_out(self._stand_in.heard(self._membership.node, message, now))
