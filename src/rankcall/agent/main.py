@@ -70,7 +70,7 @@ async def _live(request: Request, environ: Mapping[str, str], journal: Journal, 
         journal.note_early(before_roll_call(request, environ, info.host))
         journal.note(notices)
 
-    joiner = Joiner(info, handshake.token_from(environ.get(handshake.TOKEN)), waiting)
+    joiner = Joiner(info, handshake.token_from(environ.get(handshake.TOKEN)), waiting, journal.events.recorder())
     status = 1
     async with contextlib.AsyncExitStack() as undo:
         undo.push_async_callback(joiner.close)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from rankcall.agent import event_log
 from rankcall.agent.journal import Journal
 from rankcall.agent.reaper.client import DeathReport
 from rankcall.agent.rendezvous import connect
@@ -76,4 +77,5 @@ def main() -> None:
     journal.fail(death_report.cause)
     if death_report.nodes > 1:
         asyncio.run(spread(death_report))
+    event_log.add_death(journal.folder.own, death_report.node, death_report.cause)
     journal.close()

@@ -22,6 +22,7 @@ from rankcall.model.ranks import JobSnapshot
 from rankcall.model.rendezvous import Dialled, NodeInfo
 from rankcall.wire import handshake, sockets
 from rankcall.wire.background import Tasks, first_of, settle
+from rankcall.wire.events import Record, discard
 from rankcall.wire.link import Link, WrongToken
 from rankcall.wire.messages import Agreed, Ask, Beat, Hello, Leaving, Notice, Stop, Waiting, Welcome
 
@@ -59,7 +60,10 @@ def describe(snapshot: JobSnapshot) -> str:
 class Joiner:
     """On the main node it leaves `coordinator` and `listener` behind, which last until `close`."""
 
-    def __init__(self, info: NodeInfo, token: "Token | None", note: Callable[[list[Finding]], None]) -> None:
+    def __init__(
+        self, info: NodeInfo, token: "Token | None", note: Callable[[list[Finding]], None], record: Record = discard
+    ) -> None:
+        self._record = record
         self._info, self._shape, self._token, self._note = info, info.shape, token, note
         self.coordinator: Coordinator | None = None
         self.listener: socket.socket | None = None
@@ -151,7 +155,7 @@ class Joiner:
                 ) from None
             else:
                 return
-        self.coordinator = Coordinator(self._info, self.listener, self._token, describe)
+        self.coordinator = Coordinator(self._info, self.listener, self._token, describe, self._record)
         if self._shape.nodes.value > 1:
             self._tasks.start(self._attend(self.coordinator.link))
 
