@@ -1,5 +1,6 @@
 """The roll call as a state machine: nodes come and go until there is a plan, or a reason why there cannot be one."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from rankcall.model.rendezvous import NodeInfo, RollCall
 from rankcall.model.request import MAX_RANKS_PER_NODE, Policy
 from rankcall.wire.messages import Agreed, Leaving, Message, Notice, OtherJob, Stop, Waiting, Welcome
 
+log = logging.getLogger(__name__)
+
 MAX_SIGHTINGS = 5
 SILENCE = 10.0  # A host that lost power must not hold its node rank against its own return.
 UPDATE_EVERY = 0.5  # Nodes that come in a rush cost one broadcast, not one each.
@@ -18,9 +21,10 @@ UPDATE_EVERY = 0.5  # Nodes that come in a rush cost one broadcast, not one each
 
 @dataclass
 class _Stray:
+    """A node that looks like one of ours, but dials another port."""
+
     info: NodeInfo
-    first: float
-    last: float
+    heard_at: float
 
 
 class RollCallState:
@@ -54,6 +58,10 @@ class RollCallState:
     def seats(self, link: int) -> bool:
         return link in self._infos
 
+    def with_another_script(self) -> set[int]:
+        """The node ranks, in the plan, of the nodes that run another script than the main node."""
+        return {node for node, link in enumerate(self.order) if self._infos[link].script != self._own.script}
+
     def joined(self, link: int, info: NodeInfo, address: str, now: float) -> list[Send]:
         welcome = Send(link, Welcome(self._own.nonce))
         if info.nonce == self._own.nonce:  # Our own agent, finding out where a forwarded address leads.
@@ -61,14 +69,16 @@ class RollCallState:
         if info.job != self._own.job or not _is_sane(info):
             self.sighted(f"{info.host} ({address}) came with another job_id.")
             return [Send(link, OtherJob())]
-        if info.script != self._own.script and (refusal := self._turn_away(link, info)):
-            return [welcome, *refusal]
         self._infos.pop(self._links.get(info.nonce, -1), None)  # It dialled again before we saw its link close.
+        if info.command != self._own.command and (refusal := self._turn_away(link, info, list(self._infos.values()))):
+            return [welcome, *refusal]
+        unseated = self._unseat_visitors(info) if info.command == self._own.command and not self.stop else []
         self._infos[link], self._addresses[link], self._links[info.nonce] = info, address, link
+        log.debug("%s (%s) joins, as node %s", info.host, address, info.shape.node_rank.value)
         if self.stop:
             return [welcome, Send(link, self.stop)]
         self._said, self._heard[link] = None, now
-        return [welcome, *(self._conclude() if self.complete else [])]
+        return [welcome, *unseated, *(self._conclude() if self.complete else [])]
 
     def heard(self, link: int, message: Message, now: float) -> list[Send]:
         """Only the main node ends the roll call by leaving: another may be mending its command, and come back."""
@@ -91,10 +101,8 @@ class RollCallState:
         other_port = info.shape.main_port.value != self._own.shape.main_port.value
         if info.identity != self._own.identity or not other_port or not self._awaits(info):
             return False
-        stray = self._strays.get(info.host)
-        first = stray.first if stray and stray.info.nonce == info.nonce else now
-        if stray or len(self._strays) < self._own.shape.nodes.value:
-            self._strays[info.host] = _Stray(info, first, now)
+        if info.host in self._strays or len(self._strays) < self._own.shape.nodes.value:
+            self._strays[info.host] = _Stray(info, now)
         return True
 
     def tick(self, now: float) -> list[Send]:
@@ -109,6 +117,7 @@ class RollCallState:
     def _conclude(self) -> list[Send]:
         if conflict := next(roll_call.conflicts(self._evidence()), None):
             self._conflicted = True
+            log.debug("the roll call ends with %s", conflict.code.value)
             return self._end(Stop(conflict))
         if not self.complete:
             return []
@@ -126,22 +135,30 @@ class RollCallState:
     def _wait(self, now: float) -> list[Send]:
         here = {info.host for link, info in self._infos.items() if link != MAIN}
         strays = [stray for stray in self._strays.values() if stray.info.host not in here and self._awaits(stray.info)]
-        asking = [stray for stray in strays if now - stray.last < roll_call.IN_TOUCH_FOR]
+        asking = [stray for stray in strays if now - stray.heard_at < roll_call.IN_TOUCH_FOR]
         if strays:
             reason = roll_call.port_mismatch(self._own, [stray.info for stray in asking or strays], bool(asking))
         else:
             reason = roll_call.missing(self._evidence())
-        if any(now - stray.first >= roll_call.MISMATCH_TIMEOUT for stray in asking):
-            return self._end(Stop(reason))
         said, self._said = self._said, Waiting(reason, found=bool(self._heard or self._strays))
         return [] if said == self._said else [Send(EVERYONE, self._said)]
 
-    def _turn_away(self, link: int, info: NodeInfo) -> list[Send]:
-        """A node with another script may have dialled the wrong job, which must not suffer for it."""
-        if not (conflict := next(roll_call.conflicts(RollCall(nodes=[*self._infos.values(), info])), None)):
+    def _turn_away(self, link: int, visitor: NodeInfo, seated: Sequence[NodeInfo]) -> list[Send]:
+        """A node with another command may have dialled the wrong job, which must not suffer for it."""
+        if not (conflict := next(roll_call.conflicts(RollCall(nodes=[*seated, visitor])), None)):
             return []
-        cause = roll_call.other_job(conflict, info)
+        log.debug("%s runs another command, and is turned away with %s", visitor.host, conflict.code.value)
+        self._infos.pop(link, None)
+        cause = roll_call.other_job(conflict, self._own, visitor)
         return [Send(link, Stop(cause)), *(Send(seat, Notice([cause.at(Severity.WARNING)])) for seat in self._infos)]
+
+    def _unseat_visitors(self, newcomer: NodeInfo) -> list[Send]:
+        """A visitor that came first gives way to a node that runs the job's own command."""
+        ours = [self._own, newcomer]
+        if next(roll_call.conflicts(RollCall(nodes=ours)), None):
+            return []
+        visitors = [(link, info) for link, info in self._infos.items() if info.command != self._own.command]
+        return [send for link, visitor in visitors for send in self._turn_away(link, visitor, ours)]
 
     def _deal(self) -> list[int]:
         """Nodes without a rank of their own get the free ones in the order of their names, as under c10d."""

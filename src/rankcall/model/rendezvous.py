@@ -17,6 +17,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     policy: Policy = Policy()
     job: str = ""  # Of the job id.
     script: str = ""  # Of the script's name.
+    command: str = ""  # Of the script's name and its arguments.
     identity: str = ""  # Of the script, its arguments, the node count and the job id.
 
 

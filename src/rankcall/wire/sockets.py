@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import socket
+import sys
 from collections.abc import Callable, Sequence
 
 from rankcall.wire.background import Tasks, in_thread
@@ -22,6 +23,18 @@ def listen(port: int) -> socket.socket:
         listener = socket.create_server(("", port), backlog=65535)
     listener.setblocking(False)
     return listener
+
+
+def reserve(port: int) -> contextlib.AbstractContextManager[object]:
+    """Keeps other rankcall jobs off a port while nothing listens on it yet. Raises OSError if one has it.
+
+    On Linux an abstract socket's name is a lock that has the scope of a port, and goes with its process.
+    """
+    if sys.platform != "linux" or not port:
+        return contextlib.nullcontext()
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0rankcall-port-{port}")
+        return undo.pop_all()
 
 
 def port_of(listener: socket.socket) -> int:

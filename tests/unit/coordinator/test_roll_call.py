@@ -77,11 +77,25 @@ def test_minority_is_blamed_for_a_mismatch_and_all_values_are_quoted():
     assert "c: 4 (num_machines in c.yaml:4)" in cause.evidence
 
 
-def test_conflicting_node_with_another_script_is_turned_away_alone():
-    roll = roll_of(info("a", 0, script="ours"))
-    sends = roll.joined(1, info("x", 0, script="theirs"), "", 0)
+@pytest.mark.parametrize("clash", [{"node_rank": 0}, {"node_rank": 1, "nodes": 5}])
+def test_conflicting_node_with_another_command_is_turned_away_alone(clash):
+    roll = roll_of(info("a", 0))
+    sends = roll.joined(1, info("x", command="theirs", **clash), "", 0)
     assert [to for to, _ in said(sends, Stop)] == [1]
     assert (roll.stop, roll.seats(1)) == (None, False)
+
+
+def test_visitor_that_came_first_gives_its_seat_to_the_jobs_own_node():
+    roll = roll_of(info("a", 0), info("x", 1, command="theirs"))
+    ((to, stop),) = said(roll.joined(2, info("b", 1), "", 0), Stop)
+    assert (to, stop.cause.nodes) == (1, ["x"])
+    roll.joined(3, info("c", 2), "", 0)
+    assert [member.host for member in roll.plan.members] == ["a", "b", "c"]
+
+
+def test_nodes_with_arguments_of_their_own_form_a_job():
+    roll = roll_of(info("a", 0), info("b", 1, command="rank 1"), info("c", 2, command="server", script="server"))
+    assert roll.plan and roll.with_another_script() == {2}
 
 
 @pytest.mark.parametrize("odd", [{"job": "other"}, {"ranks": 10**9}, {"ranks": 0}, {"node_rank": 3}, {"node_rank": -1}])
@@ -92,14 +106,12 @@ def test_stranger_gets_no_seat(odd):
 
 
 @pytest.mark.fires("port-mismatch")
-def test_port_mismatch_warns_at_once_and_fails_after_a_minute():
+def test_port_mismatch_is_told_at_once_and_left_to_the_join_timeout():
     roll = roll_of(info("a", 0))
-    for second in range(60):
+    for second in range(800):
         assert roll.asked(info("b", 1, port=1234), second)
-        sends = roll.tick(second)
-        assert [message.reason.code for _, message in sends] == [Code.PORT_MISMATCH] * (second == 0)
-    ((_, stop),) = said(roll.tick(60), Stop)
-    assert stop.cause.summary == "a listens on port 29500, but b dials port 1234"
+        told = [message.reason.summary for _, message in roll.tick(second)]
+        assert told == ["a listens on port 29500, but b dials port 1234"] * (second == 0)
 
 
 @pytest.mark.spares("port-mismatch")
@@ -121,7 +133,9 @@ def test_user_who_stopped_the_mistyped_node_has_time_to_mend_it():
 
 
 def test_setting_on_any_node_applies_to_the_job():
-    careful = Policy(hang_timeout=60, ignore=frozenset([Code.ENV_TYPO]), no_preflight=True)
+    careful = Policy(
+        hang_timeout=60, ignore=frozenset([Code.ENV_TYPO]), stop_on=frozenset([Code.RANK_SLOW]), no_preflight=True
+    )
     assert roll_of(info("a", 0, 2), info("b", 1, 2, policy=careful)).plan.policy == careful
 
 

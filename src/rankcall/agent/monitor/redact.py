@@ -1,43 +1,55 @@
-"""Readies a RankView for the wire: each frame gets its line of source, and all text is redacted."""
+"""Where evidence about a rank enters the agent: each frame gets its line of source, and all text is redacted.
+
+Nothing later has to redact again, so what other nodes hear and what is recorded holds no secret of this node.
+"""
 
 import functools
 import linecache
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
+from msgspec import Struct, structs
 
 from rankcall.model import secrets
+from rankcall.model.calls import Frame, GroupView
 from rankcall.model.ranks import RankView
 
 LONGEST_SOURCE_LINE = 200
 # What the rules compare between nodes, whose secrets differ. None of it is the user's text.
-_COMPARED = frozenset(["host", "op", "backend", "backends", "life", "dtype", "activity", "inside", "inputs", "outputs"])
+_COMPARED = frozenset(["host", "op", "backend", "backends", "life", "dtype", "inside", "inputs", "outputs", "members"])
 
 
 class Redactor:
     def __init__(self) -> None:
-        self.hidden: dict[str, str] = {}
-        self.redact = functools.lru_cache(maxsize=4096)(lambda text: secrets.redact(text, self.hidden))
+        self._secrets: frozenset[str] = frozenset()  # Replaced and never changed: `prepare` runs on another thread.
+        self._redact = functools.lru_cache(maxsize=4096)(secrets.hide)
+        self.hide({}, sys.argv)  # The launcher's command line holds the script's.
 
-    def hide(self, environ: Mapping[str, str]) -> None:
-        known = set(self.hidden.values())
-        for name, value in environ.items():
-            if value not in known and secrets.is_secret(name):
-                self.hidden[f"{len(self.hidden)}_{name}"] = value  # One name may have a value for each rank.
-                self.redact.cache_clear()
+    def hide(self, environ: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
+        """From now on, hides the secrets of this environment and command line too."""
+        self._secrets |= secrets.secrets_of({**environ, **secrets.secret_arguments(arguments)})
+
+    def redact(self, text: str) -> str:
+        return self._redact(text, self._secrets)
 
     def prepare(self, view: RankView, with_source: bool) -> RankView:
-        return msgspec.convert(self._walk(msgspec.to_builtins(view), with_source), RankView)
+        return secrets.map_texts(self._with_source(view) if with_source else view, self.redact, _is_compared)
 
-    def _walk(self, value: Any, with_source: bool) -> Any:
-        if isinstance(value, str):
-            return self.redact(value)
+    def _with_source(self, value: Any) -> Any:
+        if isinstance(value, Frame):
+            line = self.redact(linecache.getline(value.file, value.line).strip())  # Before it is cut.
+            return structs.replace(value, text=line[:LONGEST_SOURCE_LINE])
+        if isinstance(value, Struct):
+            return structs.replace(value, **{name: self._with_source(getattr(value, name)) for name in _fields(value)})
         if isinstance(value, list | tuple):
-            return [self._walk(item, with_source) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if with_source and "line" in value:
-            value["text"] = self.redact(linecache.getline(value["file"], value["line"]).strip())[:LONGEST_SOURCE_LINE]
-        kept = _COMPARED | {"name"} if "backend" in value else _COMPARED
-        return {key: item if key in kept else self._walk(item, with_source) for key, item in value.items()}
+            return type(value)(map(self._with_source, value))
+        return value
+
+
+def _fields(struct: Struct) -> list[str]:
+    return [name for name in struct.__struct_fields__ if name not in _COMPARED]
+
+
+def _is_compared(struct: Struct, field: str) -> bool:
+    return field in _COMPARED or (field == "name" and isinstance(struct, GroupView))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import os
 import socket
 import time
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     import signal
 
     from rankcall.wire.token import Token
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 TICK = 0.25
@@ -68,13 +71,14 @@ class Joiner:
         self.coordinator: Coordinator | None = None
         self.listener: socket.socket | None = None
         self._tasks = Tasks()
+        self._reservations = contextlib.ExitStack()
         self._result: asyncio.Future[Membership | Finding] = asyncio.get_running_loop().create_future()
         self._own_address = False  # The main address is on one of this host's interfaces.
         self._at_home = False  # The main address is known to lead to this agent.
         self._seen = NOT_RESOLVED_YET
         self._waiting: Waiting | None = None
         self._look_alike: NodeInfo | None = None
-        self._look_alike_since = self._look_alike_heard = 0.0
+        self._look_alike_heard = 0.0
 
     async def join(self, timeout: float, interrupt: "asyncio.Future[signal.Signals]") -> Membership:
         """Raises a Refusal with the reason why there is no job."""
@@ -89,8 +93,6 @@ class Joiner:
                 now = time.monotonic()
                 if interrupt.done():
                     self._give_up(agent_faults.interrupted(self._info.host, interrupt.result().name))
-                elif self._mismatch_has_lasted(now):
-                    self._give_up(self._reason(now))
                 elif now - began > timeout and self._shape.nodes.value > 1:
                     self._give_up(unreachable.timed_out(self._reason(now), timeout))
                 elif not self._result.done() and (notice := reminders.due(self._reason(now), now)):
@@ -105,6 +107,7 @@ class Joiner:
         coordinator, self.coordinator = self.coordinator, None
         if coordinator:
             await coordinator.close()
+        self._reservations.close()
         if self.listener:
             self.listener.close()
             self.listener = None
@@ -132,6 +135,8 @@ class Joiner:
                 if not self._at_home and self._shape.nodes.value > 1:
                     await self._dial(addresses)
             except connect.NoAnswer as error:
+                if error.seen != self._seen:
+                    log.debug("dialling %s: %s", roll_call.meeting_point(self._shape), error.seen.result)
                 self._seen = error.seen
             if self._shape.nodes.value == 1 and self.coordinator:
                 return await self._attend(self.coordinator.link)
@@ -144,9 +149,12 @@ class Joiner:
         """Under c10d any node may try: of several on the main host, the one that gets the port is the main node."""
         port = self._shape.main_port.value
         try:
+            if self._shape.spare_port:
+                self._reservations.enter_context(sockets.reserve(port))
             self.listener = sockets.listen(port)
         except OSError as error:
-            if self._shape.spare_port and self._shape.nodes.value == 1:
+            if self._shape.spare_port:
+                self._reservations.close()
                 self.listener = sockets.listen(0)
             elif must:
                 holder = ports.holder(port) if error.errno == errno.EADDRINUSE else "Ports below 1024 need root."
@@ -155,6 +163,7 @@ class Joiner:
                 ) from None
             else:
                 return
+        log.debug("hosting the roll call on port %d", sockets.port_of(self.listener))
         self.coordinator = Coordinator(self._info, self.listener, self._token, describe, self._record)
         if self._shape.nodes.value > 1:
             self._tasks.start(self._attend(self.coordinator.link))
@@ -186,10 +195,7 @@ class Joiner:
             link, answer = await connect.ask(addresses, sockets.SIDE_PORT, self._token, Ask(self._info))
             link.close()
             if isinstance(answer, Ask):
-                self._look_alike_heard = time.monotonic()
-                if not (self._look_alike and self._look_alike.nonce == answer.info.nonce):
-                    self._look_alike_since = self._look_alike_heard
-                self._look_alike = answer.info
+                self._look_alike, self._look_alike_heard = answer.info, time.monotonic()
 
     async def _attend(self, link: Link) -> None:
         """Follows the roll call until it ends or the link does."""
@@ -205,6 +211,7 @@ class Joiner:
                     case Stop(cause):
                         settle(self._result, cause)
                     case Agreed(plan, node, key):
+                        log.debug("the plan is agreed: node %d of %d, %d ranks", node, len(plan.members), plan.world)
                         address = self._address_for_ranks(node)
                         return settle(self._result, Membership(plan, node, key, link, self._token, address))
         self._waiting, self._seen = None, Dialled("refused")
@@ -218,10 +225,6 @@ class Joiner:
         if self._shape.nodes.value == 1:
             self._note([unreachable.address_replaced(self._info)])
         return LOOPBACK
-
-    def _mismatch_has_lasted(self, now: float) -> bool:
-        in_touch = self._look_alike is not None and now - self._look_alike_heard < roll_call.IN_TOUCH_FOR
-        return in_touch and now - self._look_alike_since >= roll_call.MISMATCH_TIMEOUT
 
     def _reason(self, now: float) -> Finding:
         """Why this node is still waiting."""

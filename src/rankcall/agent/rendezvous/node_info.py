@@ -9,7 +9,7 @@ from msgspec import structs
 
 from rankcall.model.rendezvous import NodeInfo
 from rankcall.model.request import Policy, Program, Shape
-from rankcall.model.secrets import redact_all
+from rankcall.model.secrets import redact_all, redact_arguments
 
 
 def digest(*parts: object) -> str:
@@ -23,8 +23,8 @@ def without_secrets(shape: Shape, secrets: Mapping[str, str]) -> Shape:
 
 
 def new_node_info(shape: Shape, policy: Policy, job_id: str, program: Program | None = None) -> NodeInfo:
-    # Nodes may keep the same script in different folders.
-    script, arguments = (os.path.basename(program.target), list(program.arguments)) if program else ("", [])
+    # Nodes may keep the script in different folders. Secrets are left out, since a weak one can be found from a hash.
+    script, arguments = (os.path.basename(program.target), redact_arguments(program.arguments)) if program else ("", [])
     return NodeInfo(
         nonce=os.urandom(8).hex(),
         host=socket.gethostname(),
@@ -32,5 +32,6 @@ def new_node_info(shape: Shape, policy: Policy, job_id: str, program: Program | 
         policy=policy,
         job=digest(job_id),
         script=digest(script),
+        command=digest(script, arguments),
         identity=digest(script, arguments, shape.nodes.value, job_id),
     )

@@ -1,8 +1,10 @@
 """When a waiting node speaks: soon, again when the reason changes, and otherwise ever more rarely."""
 
+from msgspec import structs
+
 from rankcall.model import words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding, Severity
+from rankcall.model.finding import Certainty, Finding, Severity
 
 FIRST_WORD = 3.0
 SHORTEST_GAP = 5.0
@@ -28,6 +30,8 @@ class Reminders:
         waited = (
             f"Waiting for {words.duration(now - self._began)} now, of at most {words.duration(self._join_timeout)}."
         )
+        if reason.code is Code.PORT_MISMATCH:  # Two look-alike jobs may each be waiting for a late node.
+            reason = structs.replace(reason, certainty=Certainty.LIKELY)
         # Nodes that start minutes apart are normal, so one that has not come yet is no warning.
         return reason.at(Severity.NOTE if reason.code is Code.NODE_MISSING else Severity.WARNING).noting(waited)
 

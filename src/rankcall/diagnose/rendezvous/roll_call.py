@@ -9,8 +9,6 @@ from rankcall.model.rendezvous import NodeInfo, RollCall
 from rankcall.model.request import Shape
 from rankcall.model.setting import Setting
 
-# Two look-alike jobs may be starting side by side, so a port mismatch is an error only once it has lasted this long.
-MISMATCH_TIMEOUT = 60.0
 IN_TOUCH_FOR = 5.0  # After the last word on the side port.
 
 
@@ -90,14 +88,15 @@ def port_mismatch(main: NodeInfo, strays: Sequence[NodeInfo], in_touch: bool) ->
     )
 
 
-def other_job(conflict: Finding, visitor: NodeInfo) -> Finding:
-    """A conflict with a node that runs another script, and so may have dialled the wrong job."""
+def other_job(conflict: Finding, main: NodeInfo, visitor: NodeInfo) -> Finding:
+    """A conflict with a node that runs another command, and so may have dialled the wrong job."""
+    differs = "runs another script" if visitor.script != main.script else "gives the script other arguments"
     return Finding(
         code=conflict.code,
         certainty=Certainty.LIKELY,
         summary=conflict.summary,
         nodes=[visitor.host],
-        evidence=[*conflict.evidence, f"{visitor.host} runs another script, so only it was turned away."],
+        evidence=[*conflict.evidence, f"{visitor.host} {differs} than {main.host}, so only it was turned away."],
         fix=f"{conflict.fix} If these are two separate jobs, give each its own port.",
     )
 
