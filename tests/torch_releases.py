@@ -71,7 +71,7 @@ def environment(release, cache, packages=()):
 
 
 def run_scenario(name, python, folder):
-    """What fell short in one scenario. The lab names its hosts after the process, so each process runs one at a time."""
+    """What fell short. The lab names its hosts after the process, so each process runs one scenario at a time."""
     scenario = BY_NAME[name]
     scenario = dataclasses.replace(scenario, env={**scenario.env, "RANKCALL_PYTHON": str(python)}, within=TIMEOUT)
     shutil.rmtree(folder, ignore_errors=True)

@@ -110,8 +110,8 @@ def test_training_that_learns_something_else_fails(bench):
     ("flags", "words"),
     [
         ("--cpu --mixed_precision bf16", "DDP in bf16"),
-        pytest.param("--use_fsdp --fsdp_version 2", "FSDP in fp32", marks=pytest.mark.gpu),
         (f"--config_file {CASES / 'deepspeed.yaml'} --mixed_precision bf16", "DeepSpeed in bf16"),
+        ("--use_deepspeed --zero_stage 3", "DeepSpeed in fp32"),  # It clips gradients, though nothing says so.
     ],
 )
 def test_training_takes_the_configs_strategy_and_precision(bench, flags, words):

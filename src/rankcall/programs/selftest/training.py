@@ -32,10 +32,11 @@ def train(context: Context) -> str:
     if "optimizer" in deepspeed or "scheduler" in deepspeed:
         raise Skipped("the DeepSpeed config brings its own optimizer or scheduler, which one process cannot repeat")
     probe = _batch(context.world)[0]
-    got = _with_ddp(context, DTYPES[precision], probe) if strategy == "DDP" else _with_accelerator(context, probe)
-    clip = deepspeed.get("gradient_clipping", "auto")
-    clip = os.environ.get("ACCELERATE_GRADIENT_CLIPPING", "") if clip == "auto" else str(clip)
-    before, after = _alone(context.world, probe, float(clip) if strategy == "DeepSpeed" and clip[:1].isdigit() else 0)
+    if strategy == "DDP":
+        got, clip = _with_ddp(context, DTYPES[precision], probe), 0.0
+    else:
+        got, clip = _with_accelerator(context, probe)
+    before, after = _alone(context.world, probe, clip)
     error = float((got.float().cpu() - after).norm() / (after - before).norm())
     is_exact = precision == "no" and not any(deepspeed.get(name, {}).get("enabled") is True for name in DTYPES)
     if not error < (0.01 if is_exact else 0.1):
@@ -101,7 +102,8 @@ def _with_ddp(context: Context, dtype: torch.dtype, probe: torch.Tensor) -> Any:
     return model(probe.to(context.device)).detach()
 
 
-def _with_accelerator(context: Context, probe: torch.Tensor) -> Any:
+def _with_accelerator(context: Context, probe: torch.Tensor) -> tuple[Any, float]:
+    """The trained model's output, and the norm to which its gradients were clipped; 0 if they were not."""
     # These name parts of the user's own model, or would spend minutes compiling this one.
     os.environ.update(ACCELERATE_DYNAMO_BACKEND="NO", FSDP_AUTO_WRAP_POLICY="NO_WRAP")
     os.environ.update(FSDP_ACTIVATION_CHECKPOINTING="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
@@ -119,8 +121,10 @@ def _with_accelerator(context: Context, probe: torch.Tensor) -> Any:
         steps += accelerator.sync_gradients and not accelerator.optimizer_step_was_skipped
         if steps == STEPS:
             break
+    # DeepSpeed clips by itself, and its default differs between releases, so its engine is asked.
+    clip = float(model.gradient_clipping()) if hasattr(model, "gradient_clipping") else 0.0
     with torch.no_grad():
-        return model(probe.to(context.device, kind))
+        return model(probe.to(context.device, kind)), clip
 
 
 def _rankcall() -> Any:
