@@ -104,7 +104,8 @@ class WatchedAttempt:
 
     async def _join(self, shape: Shape, job: str) -> None:
         info = new_node_info(shape, structs.replace(self._options.policy, max_restarts=0), job)
-        joiner = Joiner(info, handshake.token_from(os.environ.get(handshake.TOKEN)), lambda notices: None)
+        token = handshake.token_from(os.environ.get(handshake.TOKEN))
+        joiner = Joiner(info, token, lambda notices: None, self._journal.events.recorder())
         self._exits.push_async_callback(joiner.close)
         try:
             membership = await joiner.join(self._options.join_timeout, self._never)
