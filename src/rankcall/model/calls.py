@@ -7,6 +7,7 @@ from msgspec import Struct
 
 Shapes = tuple[tuple[int, ...], ...]
 Members = tuple[tuple[int, int, int], ...]  # Arguments of `range`: a list per rank would be quadratic in the job.
+ANY_TYPE = "elements"  # The `dtype` of a call in a log, where the watchdog counts elements and names no type.
 CHANNELS = 61  # Tags are counted in so many classes, since a script may use a new tag at each step. As in the probe.
 
 

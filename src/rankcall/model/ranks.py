@@ -8,6 +8,9 @@ from msgspec import Struct, field
 from rankcall.model.calls import Frame, GroupView, ModelShape, ThreadView
 from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import Finding
+from rankcall.model.nodes import NodeView
+
+UNKNOWN_RANK = -1  # A log may not show which rank printed an error.
 
 
 class Progress(Struct, frozen=True, array_like=True):
@@ -69,6 +72,8 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     graphs: bool = False  # It has captured a CUDA graph, whose collectives leave no entries.
     label: str = ""  # The Accelerator method that its main thread is in, or failed in.
     model: ModelShape | None = None
+    module: str = ""  # The name of the innermost module whose forward pass its main thread is in.
+    unused: Sequence[str] = ()  # Parameters that got no gradient in its last backward pass, and that DDP waits for.
     phase: str = ""  # The Trainer's: "training", "evaluation" or "saving".
     step: int | None = None
     # What an outsider sees.
@@ -98,4 +103,5 @@ class JobSnapshot(Struct, frozen=True, kw_only=True):
     world: int
     ranks: Sequence[RankView]
     absent: Sequence[Absence] = ()
+    nodes: Sequence[NodeView] = ()  # Of the nodes that have GPUs or RDMA ports.
     suspects: Sequence[Finding] = ()  # Earlier warnings, preflight's among them, that may turn out to be the cause.

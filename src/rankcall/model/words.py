@@ -27,7 +27,12 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 
 def ranks(numbers: Iterable[int]) -> str:
-    return numbered("rank", numbers)
+    """`rank 3` or `ranks 0-2`. A negative number stands for a rank that a log does not name."""
+    given = set(numbers)
+    known = {number for number in given if number >= 0}
+    if given and not known:
+        return "a rank"
+    return numbered("rank", known) + (" and another" if known != given else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -11,7 +11,7 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Iterator
 
-from . import stacks, state, threads
+from . import model_state, stacks, state, threads
 from .exits import Exits
 from .link import Link
 
@@ -42,6 +42,7 @@ class Session:
         self.moved_at = time.monotonic()
         self.cached: tuple[int, Any] = (-1, None)
         self.told: set[str] = set()
+        self.environment: object = None  # As last sent.
         self.failed = False
         self.exits = Exits(process)
 
@@ -222,6 +223,10 @@ class Session:
         view.update(notes=list(filter(None, notes)), lock=stacks.awaited_lock(frames), **stacks.trainer_state(frames))
         with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
             view["model"] = stacks.wrapped_model(frames)
+        with contextlib.suppress(Exception):  # It asks torch's private names.
+            view["module"] = model_state.running_module(frames)
+            if self.failed or (frames and stacks.position(frames[0])[0]):
+                view["unused"] = model_state.unused_parameters()
 
     def _tell(self, what: str, detail: str) -> None:
         if what not in self.told:
@@ -236,7 +241,17 @@ class Session:
             identity["port"] = os.environ.get("MASTER_PORT", "")
             self.link.send("hello", attempt=int(attempt) if attempt.isdigit() else 0, **identity)
         if self.link is not None:
+            if kind in ("view", "note"):
+                self._send_environment(self.link)
             self.link.send(kind, **fields)
+
+    def _send_environment(self, link: Link) -> None:
+        """Goes before any text of the script's, so that the agent can hide a secret that the script has set."""
+        with contextlib.suppress(Exception):  # Another thread may be changing them.
+            now = {"variables": dict(os.environ), "arguments": [str(word) for word in sys.argv]}
+            if now != self.environment:
+                self.environment = now
+                link.send("environment", **now)
 
 
 def current() -> Session:

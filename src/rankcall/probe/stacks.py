@@ -58,6 +58,7 @@ def shorten(stack: Sequence[tuple[str, int, str]]) -> list[dict[str, Any]]:
         for depth, (file, line, function) in enumerate(stack)
         if depth < INNERMOST
         or owners[depth] is None
+        or owners[depth] != owners[depth - 1]  # The line at which one library called another.
         or owners[depth : depth + 3] != [owners[depth]] * 3  # Three, since decorators stand in front of a function.
         or file.endswith(_DDP)
     ]

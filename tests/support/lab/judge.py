@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from rankcall.cli.replay import replay_run
+
 from support.lab.trial import Scenario, Trial
 
 # Wrong about a healthy job at any severity.
@@ -53,8 +55,23 @@ def shortfalls(trial: Trial) -> Iterator[str]:
         yield outcome(trial)
         return
     yield from (misdiagnoses if trial.scenario.error else false_alarms)(trial)
+    yield from wrong_replays(trial)
     if trial.orphans:
         yield f"{trial.orphans} processes left behind"
+
+
+def wrong_replays(trial: Trial) -> Iterator[str]:
+    """The main node's recording of a job that got as far as starting ranks must replay to that node's verdict."""
+    run = trial.cluster.hosts[0].home / "run"
+    if not (run / "plan.json").exists():
+        return
+    live, replayed = trial.report(0), replay_run([run]).report
+    if replayed.outcome != live["outcome"]:
+        yield f"the replay ends as '{replayed.outcome}'"
+    elif replayed.outcome == "failed":
+        cause, again = live["findings"][0], replayed.findings[0]
+        if (cause["code"], cause["ranks"], cause["nodes"]) != (again.code, list(again.ranks), list(again.nodes)):
+            yield f"the replay names {again.code}: {again.summary}"
 
 
 def false_alarms(trial: Trial) -> Iterator[str]:

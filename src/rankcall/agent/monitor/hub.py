@@ -124,6 +124,8 @@ class ProbeHub:
         if isinstance(message, messages.Hello):
             self._check_roots()  # Under `watch` it may be the first of a new attempt.
             self._registry.greet(peer, message)
+        if isinstance(message, messages.Environment):
+            self._redactor.hide(message.variables, message.arguments)
         if not (slot := self._slots.get(peer.rank)):
             return
         match message:

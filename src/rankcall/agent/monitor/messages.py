@@ -27,6 +27,13 @@ class Hello(Message, frozen=True):
     port: str
 
 
+class Environment(Message, frozen=True):
+    """What the process's secrets can be told from. The script may have added to both. It never leaves the agent."""
+
+    variables: Mapping[str, str]
+    arguments: Sequence[str]
+
+
 class Torch(Message, frozen=True):
     """The process begins to import torch."""
 
@@ -83,6 +90,8 @@ class View(Message, frozen=True):
     step: int | None = None
     notes: Sequence[str] = ()
     lock: str = ""
+    module: str = ""
+    unused: Sequence[str] = ()
     raised: Raised | None = None
     failure: Failure | None = None
     last_words: Sequence[str] = ()
@@ -91,7 +100,7 @@ class View(Message, frozen=True):
     stack: Sequence[Frame] = ()  # Of its `sys.exit`.
 
 
-_decode = msgspec.json.Decoder(Hello | Torch | Thread | Member | Progress | Note | View).decode
+_decode = msgspec.json.Decoder(Hello | Environment | Torch | Thread | Member | Progress | Note | View).decode
 
 
 class Peer:

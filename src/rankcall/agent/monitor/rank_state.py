@@ -172,6 +172,8 @@ class Slot:
             graphs=known.graphs,
             label=failure.label,
             model=failure.model,
+            module=known.module,
+            unused=known.unused,
             phase=failure.phase,
             step=failure.step,
             pid=self.pid,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rankcall.diagnose.hang import call_names, model_mismatch
 from rankcall.diagnose.hang.wait_graph import Group, Wait, Waits
 from rankcall.model import words
-from rankcall.model.calls import Call, GroupView, Shapes
+from rankcall.model.calls import ANY_TYPE, Call, GroupView, Shapes
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
 from rankcall.model.ranks import RankView
@@ -27,6 +27,7 @@ _TYPES = {
     "Char": ("int8", 1),
     "Byte": ("uint8", 1),
     "Bool": ("bool", 1),
+    ANY_TYPE: ("elements", 1),
     "ComplexFloat": ("complex64", 8),
     "ComplexDouble": ("complex128", 16),
 }
