@@ -22,6 +22,7 @@ from rankcall.wire.background import Tasks
 from rankcall.wire.events import Record, discard
 from rankcall.wire.link import LARGEST_FIRST, Link, LocalLink
 from rankcall.wire.messages import Ask, Beat, Hello, Message, Rejoin
+from rankcall.wire.outsiders import for_outsider
 
 if TYPE_CHECKING:
     from rankcall.wire.token import Token
@@ -63,6 +64,7 @@ class Coordinator:
             control_port=sockets.port_of(self.control) if self.control else 0,
         )
         self._supervisor: Supervisor | None = None
+        self._outsiders: set[int] = set()  # By node rank, once the plan is agreed.
         self._tasks = Tasks()
         self._unidentified: dict[asyncio.Task[None], None] = {}
         self._numbers = itertools.count(MAIN + 1)
@@ -172,10 +174,10 @@ class Coordinator:
     def _carry_out(self, sends: Iterable[Send]) -> None:
         for to, message in sends:
             for link in self._links.values() if to is None else filter(None, [self._links.get(to)]):
-                if message:
-                    link.send(message)
-                else:
+                if not message:
                     link.close()
+                elif allowed := for_outsider(message) if self._places.get(link) in self._outsiders else message:
+                    link.send(allowed)
         if self._roll.plan and not self._supervisor:
             self._begin()
 
@@ -191,6 +193,7 @@ class Coordinator:
         for link in self._links.values():
             link.close()
         self._links, self._places = dict(enumerate(links)), {link: node for node, link in enumerate(links)}
+        self._outsiders = set() if self._token else self._roll.with_another_script()
         self._supervisor = Supervisor(
             self._roll.plan, MAIN, self._links, time.monotonic(), self._describe, STORE_LINGER, self._record
         )
