@@ -11,6 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from rankcall.cli.replay import replay_run
 from rankcall.record import segments
 
 RECORDINGS = Path(__file__).parents[1] / "data" / "recordings"
@@ -19,9 +20,10 @@ LANDMARKS = {
     r"/(?:site|dist)-packages/": "/venv/lib/python3/site-packages/",
     r"/lib(?:64)?/python3[\d.]*t?/": "/usr/lib/python3/",
     r"/src/rankcall/": "/venv/lib/python3/site-packages/rankcall/",
+    r"/pytorch/(?=third_party/|torch/csrc/|c10/|aten/)": "/pytorch/",
     r"/bin/(?=[^/]*$)": "/venv/bin/",
 }
-SYSTEM = ("/dev/", "/proc/", "/sys/", "/etc/", "/pytorch/")
+SYSTEM = ("/dev/", "/proc/", "/sys/", "/etc/")
 PATH = re.compile(r"(?<![\w/.:\]])(?:/[\w.+@=-]+){2,}")
 
 
@@ -63,6 +65,9 @@ def keep(run, target):
         for number, lines in log:
             text = clean("".join(f"{line.decode()}\n" for line in lines), hosts)
             (folder / f"{number:08}.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    before, after = ([found.code for found in replay_run([path]).report.findings] for path in (run, target))
+    if before != after:
+        sys.exit(f"Cleaning changed the verdict from {before} to {after}. Add to LANDMARKS what the rules read.")
     report = json.loads((run / "report.json").read_text())
     (target / "expected.json").write_text(json.dumps(verdict(report), indent=2) + "\n")
 

@@ -62,6 +62,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     evidence: Sequence[str] = ()
     fix: str
     paths: Sequence[BrokenPath] = ()  # Only on preflight's findings about the network.
+    subject: str = ""  # Equal for findings about one thing that differ only in the nodes that have it.
 
     @property
     def is_error(self) -> bool:
