@@ -67,7 +67,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     program: str = ""  # A digest of the script's bytes, or of the module's name; empty if unknown.
     arguments: Mapping[str, str] | None = None  # From a digest of each flag to a digest of its value.
     settings: Mapping[str, str] = field(default_factory=dict)  # Only those that must agree.
-    gpus: Sequence[str] = ()  # The UUIDs of those that its ranks will take.
+    gpus: Sequence[str] = ()  # The UUIDs of those that its ranks will take and cannot share.
+    host_id: str = ""  # A digest of NCCL_HOSTID. NCCL lets ranks share a GPU if their host ids differ.
     fabric: Sequence[str] | None = None  # The link layers of the RDMA ports that NCCL will use.
 
 
@@ -84,6 +85,7 @@ class RdmaPort(Struct, frozen=True, kw_only=True):
     state: str  # "ACTIVE", "DOWN", "INIT"...
     link_layer: str  # "InfiniBand" or "Ethernet".
     rate: str = ""
+    accessible: bool = True  # This user can open its adapter in /dev/infiniband.
     gids: Sequence[Gid] = ()  # The entries that are filled; read only on Ethernet.
 
     @property

@@ -52,6 +52,11 @@ class Workaround(Struct, frozen=True):
     worked: bool
     bus_bandwidth: float = 0  # The best of its sweep.
 
+    @property
+    def names(self) -> set[str]:
+        """The variables that it sets."""
+        return {assignment.partition("=")[0] for assignment in self.setting.split()}
+
 
 class Measurements(Struct, frozen=True, kw_only=True):
     format: int = 1

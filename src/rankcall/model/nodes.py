@@ -39,8 +39,8 @@ class NodeEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     age: float  # Seconds since it was last seen to happen.
     gpu: int | None = None  # A GpuStatus's index.
     port: str = ""  # As "mlx5_0:1".
-    number: int = 0  # The Xid, the NVLink's number, or how many errors there were.
-    detail: str = ""  # The kernel's line for an Xid, a port's state, or the name of its error counter.
+    number: int = 0  # The Xid, the NVLink's number, or how much a port's error counter has grown.
+    detail: str = ""  # The kernel's line for an Xid, or the name of a port's error counter.
 
 
 class PortStatus(Struct, frozen=True):
@@ -58,4 +58,4 @@ class NodeView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: Sequence[GpuStatus] = ()
     ports: Sequence[PortStatus] = ()
     events: Sequence[NodeEvent] = ()
-    driver_silent: float = 0  # Seconds for which NVIDIA's driver has left a question unanswered, once that is too long.
+    driver_silent: float = 0  # Seconds for which NVIDIA's driver has not answered; 0 unless that is unusually long.

@@ -7,9 +7,10 @@ from msgspec import Struct, field, structs
 
 from rankcall.diagnose.host import checklist
 from rankcall.diagnose.host.consistency import Comparison
-from rankcall.diagnose.network.faults import NAMES, PathVerdict
-from rankcall.diagnose.network.in_use import VARIABLES, setting
+from rankcall.diagnose.network.faults import PathVerdict
+from rankcall.diagnose.network.in_use import setting
 from rankcall.diagnose.network.matrix import PathMap
+from rankcall.model import backends
 from rankcall.model.finding import Check
 from rankcall.model.hosts import Result, Traits, not_checked
 from rankcall.model.network import Dial, Dialled, Offer
@@ -67,7 +68,7 @@ async def check_together(exchange: Exchange, survey: Survey) -> dict[str, str]:
     exchange.tabulate(*closing.rows)
     # Only a name of this node's own interfaces goes into the ranks' environment, whatever the answer says.
     return {
-        VARIABLES[backend]: setting(backend, other)
+        backends.of(backend).interface_variable: setting(backend, other)
         for backend, advert in offer.adverts.items()
         for other in advert.others
         if other.address == closing.addresses.get(backend) and not advert.by_user
@@ -111,12 +112,13 @@ class _Judge:
         self._record(entries)
         verdict = PathVerdict(self._paths, self._exchange.plan.members)
         self._exchange.publish(*verdict.findings)
-        for backend, name in NAMES.items():
-            known = self._paths.adverts.get(backend, {})
-            unknown = not_checked("no GPU is in use" if backend == "nccl" else "its address could not be worked out")
+        for backend in backends.ALL:
+            known = self._paths.adverts.get(backend.name, {})
+            unknown = not_checked("no GPU is in use" if backend.on_gpus else "its address could not be worked out")
             if known or len(self._hosts) > 1:
-                self._table[f"{name} path"] = {
-                    node: verdict.result(backend, node) if node in known else unknown for node in self._paths.offers
+                self._table[f"{backend.title} path"] = {
+                    node: verdict.result(backend.name, node) if node in known else unknown
+                    for node in self._paths.offers
                 }
         rows = checklist.rows(self._table, self._hosts, self._exchange.plan.policy.ignore)
         repairs = verdict.repairs.items()

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from rankcall.collect.gpu.query import query_gpus
 from rankcall.collect.host import leftovers, resources
-from rankcall.collect.network.rdma import nccl_settings, rdma_ports
+from rankcall.collect.network.rdma import finds_libibverbs, nccl_settings, rdma_ports
 from rankcall.diagnose.host import env_typos, gpus, risks
+from rankcall.model import backends
 from rankcall.model.gpus import Gpu, GpuFacts
 from rankcall.model.hosts import Result, Traits, not_checked
 from rankcall.model.network import Advert, Offer
@@ -102,14 +103,16 @@ class Survey:
     def _rdma(self, version: str) -> Result:
         from rankcall.diagnose.host.rdma import ports_in_use, rdma
 
-        if (ports := rdma_ports()) is not None:
-            self._fabric = sorted({port.link_layer for port in ports_in_use(ports, self._settings)})
-        return rdma(ports, self._settings, version)
+        ports = rdma_ports()
+        has_verbs = not ports or finds_libibverbs(self._settings, self._request.python.value)
+        if ports is not None:
+            self._fabric = sorted({port.link_layer for port in ports_in_use(ports, self._settings) if has_verbs})
+        return rdma(ports, self._settings, version, has_verbs)
 
     async def _offer(self) -> Offer | None:
         """Within one node any address will do, so there only a name that the user has given is looked at."""
-        gloo = not self._alone or "GLOO_SOCKET_IFNAME" in self._environ
-        uses_nccl = self.uses_nccl and (not self._alone or "NCCL_SOCKET_IFNAME" in self._settings)
+        gloo = not self._alone or backends.GLOO.interface_variable in self._environ
+        uses_nccl = self.uses_nccl and (not self._alone or backends.NCCL.interface_variable in self._settings)
         if not (gloo or uses_nccl):
             return None
         from rankcall.collect.network import interfaces
@@ -118,9 +121,9 @@ class Survey:
             return None
         reads: dict[str, Callable[[], Advert]] = {}
         if gloo:
-            reads["gloo"] = lambda: interfaces.gloo_advert(known, self._environ)
+            reads[backends.GLOO.name] = lambda: interfaces.gloo_advert(known, self._environ)
         if uses_nccl:
-            reads["nccl"] = lambda: interfaces.nccl_advert(known, self._environ, self._settings)
+            reads[backends.NCCL.name] = lambda: interfaces.nccl_advert(known, self._environ, self._settings)
         adverts = await asyncio.gather(*(ask(read, TIMEOUT) for read in reads.values()))
         return Offer(
             adverts={backend: advert for backend, advert in zip(reads, adverts, strict=True) if advert},
@@ -143,6 +146,7 @@ class Survey:
             program=script or "",
             arguments={digest(flag, salt): digest(value, salt) for flag, value in given.items()} if program else None,
             settings=settings_to_compare(self._settings),
-            gpus=[gpu.uuid for gpu in self._gpus_in_use()],
+            gpus=[] if gpus.ranks_may_share(self._settings) else [gpu.uuid for gpu in self._gpus_in_use()],
+            host_id=digest(self._settings.get("NCCL_HOSTID", ""), salt),
             fabric=self._fabric,
         )

@@ -1,10 +1,10 @@
 """Names the node, the link or the GPU pair behind a failed `rankcall test`, and the ways round it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from rankcall.diagnose import fixes
-from rankcall.model import words
+from rankcall.model import backends, words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
 from rankcall.model.measurements import Pair, Workaround
@@ -20,7 +20,7 @@ _COSTS = {
     "NCCL_P2P_DISABLE": "GPUs then exchange data through host memory",
     "NCCL_SHM_DISABLE": "GPUs without a direct link then use the network",
     "NCCL_IB_DISABLE": "the nodes then talk over TCP",
-    "SOCKET_IFNAME": "all traffic then takes that network",
+    **{backend.interface_variable: "all traffic then takes that network" for backend in backends.ALL},
 }
 # By the worst result of a pair: the code, what happens, and the cure.
 _KINDS = {
@@ -61,8 +61,8 @@ class _Blame(NamedTuple):
     cure: str
 
 
-def _between_nodes(bad: Sequence[Pair], plan: Plan, setting: str) -> _Blame:
-    """`setting` is that with which the test passed, if any."""
+def _between_nodes(bad: Sequence[Pair], plan: Plan, setting: Set[str]) -> _Blame:
+    """`setting` names the variables with which the test passed, if it did."""
     code, _, cure = _KINDS[bad[0].result]
     nodes, names = node_of_ranks(plan), [member.host for member in plan.members]
     ways = {(nodes[pair.source], nodes[pair.target]) for pair in bad if nodes[pair.source] != nodes[pair.target]}
@@ -74,7 +74,7 @@ def _between_nodes(bad: Sequence[Pair], plan: Plan, setting: str) -> _Blame:
     return _Blame(code, proven, where, blamed, [], cure)
 
 
-def _within_nodes(bad: Sequence[Pair], run: Run, hosts: Sequence[str], setting: str) -> _Blame:
+def _within_nodes(bad: Sequence[Pair], run: Run, hosts: Sequence[str], setting: Set[str]) -> _Blame:
     """`hosts` is by rank."""
     code, _, cure = _KINDS[bad[0].result]
     ways = {(pair.source, pair.target) for pair in bad}
@@ -85,7 +85,7 @@ def _within_nodes(bad: Sequence[Pair], run: Run, hosts: Sequence[str], setting: 
         names[device.rank] += f" ({device.name})"
     where = f"between {names[ranks[0]]} and the others" if len(ranks) == 1 else _route(ways, names)
     proven = True
-    if run.on_gpus and setting == "NCCL_SHM_DISABLE=1":
+    if run.on_gpus and setting == {"NCCL_SHM_DISABLE"}:
         cure = _SHM_CURE
     elif run.on_gpus:
         code, cure = (code if code is Code.LINK_SLOW else Code.GPU_P2P_BROKEN), _P2P_CURE
@@ -97,7 +97,7 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
     """`run` is a trial of pairs in which some were bad."""
     bad, hosts = worst_pairs(run), [plan.members[node].host for node in node_of_ranks(plan)]
     worked = next((way for way in tried if way.worked), None)
-    setting = worked.setting if worked else ""
+    setting = worked.names if worked else set()
     blame = _between_nodes(bad, plan, setting) if crosses_nodes(bad, plan) else _within_nodes(bad, run, hosts, setting)
     _, what, _ = _KINDS[bad[0].result]
     good = [pair.bandwidth for pair in run.pairs if pair.result == "passed"]
@@ -120,7 +120,7 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
 
 
 def way_round(worked: Workaround) -> str:
-    costs = words.listing([cost for name, cost in _COSTS.items() if name in worked.setting])
+    costs = words.listing([cost for name, cost in _COSTS.items() if name in worked.names])
     return f"With {worked.setting} the test passes; {costs}, at a bus bandwidth of {words.rate(worked.bus_bandwidth)}."
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from rankcall.collect.network import interfaces, rdma
-from rankcall.diagnose.network.in_use import VARIABLES, setting
+from rankcall.diagnose.network.in_use import setting
+from rankcall.model import backends
 from rankcall.model.network import Endpoint
 from rankcall.preflight.exchange import Exchange
 from rankcall.preflight.local_checks import TIMEOUT, ask
@@ -26,7 +27,7 @@ async def other_networks(exchange: Exchange, backend: str, environ: Mapping[str,
 
     def read() -> Sequence[Endpoint]:
         known = interfaces.endpoints()
-        if backend == "gloo":
+        if backend == backends.GLOO.name:
             return interfaces.gloo_advert(known, environ).others
         return interfaces.nccl_advert(known, environ, rdma.nccl_settings(environ)).others
 
@@ -39,4 +40,7 @@ async def other_networks(exchange: Exchange, backend: str, environ: Mapping[str,
         return dict.fromkeys(entries, Shared(subnets[:MAX_ITEMS]))
 
     shared = await exchange.round(Spare({subnet: e.address for subnet, e in own.items()}), settle, Shared, TIMEOUT + 5)
-    return [{VARIABLES[backend]: setting(backend, own[subnet])} for subnet in (shared.subnets if shared else ())]
+    return [
+        {backends.of(backend).interface_variable: setting(backend, own[subnet])}
+        for subnet in (shared.subnets if shared else ())
+    ]

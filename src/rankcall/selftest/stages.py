@@ -6,6 +6,7 @@ from msgspec import structs
 
 from rankcall.agent.node import Launcher
 from rankcall.diagnose.network.in_use import is_broken_path
+from rankcall.model import backends
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
 from rankcall.model.measurements import Measurements, Pair, Stage, Workaround
@@ -122,4 +123,4 @@ class SelfTest:
 
 
 def _backend(run: Run) -> str:
-    return "nccl" if run.on_gpus else "gloo"
+    return (backends.NCCL if run.on_gpus else backends.GLOO).name

@@ -1,5 +1,6 @@
 """Preflight's rules for one host, on a made-up NVML and /sys, and its comparisons between hosts."""
 
+import ctypes.util
 import ipaddress
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from rankcall.collect.gpu.pci import pci_facts
 from rankcall.collect.gpu.query import query_gpus
 from rankcall.collect.host.software import flags
-from rankcall.collect.network.rdma import rdma_ports
+from rankcall.collect.network.rdma import finds_libibverbs, port_status, rdma_ports
+from rankcall.collect.node_history import NodeHistory
 from rankcall.diagnose.host import checklist, gpus, risks
 from rankcall.diagnose.host.consistency import Comparison, settings_to_compare
 from rankcall.diagnose.host.env_typos import misspelt
@@ -16,7 +18,7 @@ from rankcall.model.hosts import Limits, Lock, Space, Traits
 from rankcall.model.request import Options, Request, Shape
 from rankcall.model.setting import Setting
 
-from support.fake_nvml import DRIVER_MISMATCH, EXCLUSIVE, GIB, Card, bus_id, fake_nvml
+from support.fake_nvml import DRIVER_MISMATCH, EXCLUSIVE, GIB, MPS_SERVER, Card, bus_id, fake_nvml
 
 MIB = 1 << 20
 
@@ -97,7 +99,34 @@ def test_gpus_that_fit_and_gpus_that_are_hidden_on_purpose(cards):
     assert not on_gpus(cards, 1, device="cpu").findings
 
 
-def test_sick_driver_is_a_warning_and_no_pass(tmp_path):
+@pytest.mark.spares("gpu-unavailable")
+def test_gpu_that_is_shared_through_mps_is_not_taken(tmp_path):
+    served = fake_nvml(tmp_path, [Card(mode=EXCLUSIVE, process=MPS_SERVER), Card(mode=EXCLUSIVE, process=9)])
+    assert not on_gpus({**served, "CUDA_VISIBLE_DEVICES": "0"}, 1).findings
+    in_a_container = {"CUDA_VISIBLE_DEVICES": "1", "CUDA_MPS_PIPE_DIRECTORY": "/mps"}
+    assert not on_gpus({**served, **in_a_container}, 1).findings
+
+
+@pytest.mark.spares("gpu-unavailable")
+def test_ranks_may_share_a_gpu_where_nccl_is_told_to_allow_it(cards):
+    assert not on_gpus({**cards, "CUDA_VISIBLE_DEVICES": "0", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}, 2).findings
+
+
+@pytest.mark.parametrize(
+    ("second_id", "shared"),
+    [
+        pytest.param("one", True, marks=pytest.mark.fires("gpu-duplicate")),
+        pytest.param("other", False, marks=pytest.mark.spares("gpu-duplicate")),
+    ],
+)
+def test_launchers_may_share_a_gpu_only_under_different_nccl_host_ids(bench, cards, second_id, shared):
+    bench.script("")
+    env = {**cards, "CUDA_VISIBLE_DEVICES": "0", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    nodes = [bench.node(rank, env={**env, "NCCL_HOSTID": name}) for rank, name in enumerate(["one", second_id])]
+    assert ["gpu-duplicate" in node.succeeds().codes for node in nodes] == [shared, shared]
+
+
+def test_silent_driver_is_a_warning_and_no_pass(tmp_path):
     result = on_gpus(fake_nvml(tmp_path, 2, init_error=DRIVER_MISMATCH), 2)
     assert (codes(result), row(result)) == (["gpu-unavailable"], "not checked")
 
@@ -133,10 +162,13 @@ def test_acs_that_is_off_passes_and_acs_that_only_root_can_read_does_not(tmp_pat
     assert row(pci(tmp_path / "hidden", 0x1D, readable=64)) == "not checked"
 
 
-def adapters(root, **kinds):
-    """Each is "roce", "bare" (RoCE with no IP address), "down" or "ib"."""
-    for name, kind in kinds.items():
-        port = root / "class/infiniband" / name / "ports/1"
+def adapters(root, hidden=(), **kinds):
+    """Each is "roce", "bare" (RoCE with no IP address), "down" or "ib". Those in `hidden` have no device file."""
+    for number, (name, kind) in enumerate(kinds.items()):
+        write(root / f"sys/class/infiniband_verbs/uverbs{number}/ibdev", name)
+        if name not in hidden:
+            write(root / f"dev/infiniband/uverbs{number}", "")
+        port = root / "sys/class/infiniband" / name / "ports/1"
         write(port / "state", "1: DOWN" if kind == "down" else "4: ACTIVE")
         write(port / "link_layer", "InfiniBand" if kind == "ib" else "Ethernet")
         write(port / "rate", "200 Gb/sec (4X HDR)")
@@ -178,6 +210,55 @@ def test_sixteen_ranks_is_told_the_usable_adapter_and_gid(tmp_path, second, sett
 )
 def test_working_fabrics_pass(tmp_path, kinds, settings):
     assert not rdma(adapters(tmp_path, mlx5_0=kinds[0], mlx5_1=kinds[1]), settings, "2.27.3").findings
+
+
+@pytest.mark.fires("rdma-fault")
+@pytest.mark.parametrize(
+    ("hidden", "has_verbs", "fix"), [(["mlx5_0"], True, "--device=/dev/infiniband"), ([], False, "rdma-core")]
+)
+def test_container_that_sees_adapters_and_cannot_open_them(tmp_path, hidden, has_verbs, fix):
+    result = rdma(adapters(tmp_path, hidden, mlx5_0="ib"), {}, "2.27.3", has_verbs)
+    assert row(result) == "warning" and [fix in finding.fix for finding in result.findings] == [True]
+
+
+def test_libibverbs_is_found_where_nccl_would_find_it(tmp_path):
+    write(tmp_path / "env/lib/libibverbs.so.1", "")
+    (tmp_path / "env/bin").mkdir()
+    assert finds_libibverbs({}, f"{tmp_path}/env/bin/python")
+    assert finds_libibverbs({"LD_LIBRARY_PATH": f"/absent:{tmp_path}/env/lib"}, "/absent/python")
+    assert finds_libibverbs({}, "/absent/python") == bool(ctypes.util.find_library("ibverbs"))
+
+
+@pytest.mark.spares("rdma-fault")
+def test_pod_that_was_given_only_some_adapters_passes(tmp_path):
+    assert not rdma(adapters(tmp_path, ["mlx5_1"], mlx5_0="ib", mlx5_1="roce"), {}, "2.27.3").findings
+
+
+def test_infiniband_beside_an_ethernet_port_passes_with_a_note(tmp_path):
+    result = rdma(adapters(tmp_path, mlx5_0="ib", mlx5_1="roce"), {}, "2.27.3")
+    assert row(result) == "passed" and [note.fix for note in result.findings] == ["export NCCL_IB_HCA==mlx5_0:1"]
+
+
+def test_port_that_goes_down_or_counts_errors_during_the_job_is_an_event(tmp_path):
+    [port] = adapters(tmp_path, mlx5_0="ib")
+    folder, history = tmp_path / "sys/class/infiniband/mlx5_0/ports/1", NodeHistory("host", ())
+
+    def events(now):
+        history.add_port(*port_status(port, str(tmp_path)), now)
+        return {(event.kind.value, event.detail, event.number, event.age) for event in history.view(now).events}
+
+    write(folder / "counters/symbol_error", 70)
+    write(folder / "counters/link_downed", 2)
+    write(folder / "hw_counters/local_ack_timeout_err", "N/A (no PMA)")
+    assert events(0) == events(10) == set()
+    write(folder / "counters/symbol_error", 75)
+    assert events(20) == {("port-errors", "symbol_error", 5, 0)}
+    write(folder / "state", "1: DOWN")
+    assert events(30) == {("port-errors", "symbol_error", 5, 10), ("port-down", "", 0, 0)}
+    write(folder / "state", "4: ACTIVE")
+    assert ("port-down", "", 0, 10) in events(40)
+    write(folder / "counters/link_downed", 3)  # It went down and came up between two readings.
+    assert ("port-down", "", 0, 0) in events(50)
 
 
 @pytest.mark.fires("env-typo")

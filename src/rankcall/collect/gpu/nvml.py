@@ -1,4 +1,4 @@
-"""Prints what NVML knows, as the JSON of a `GpuFacts`. `gpus.py` runs this file as a program."""
+"""Prints what NVML knows, as the JSON of a `GpuFacts`. `query.py` runs this file as a program."""
 
 import json
 from collections.abc import Callable
@@ -14,6 +14,17 @@ def _bus_id(handle: object) -> str:
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
 
+def _is_mps_server(pid: int) -> bool:
+    try:
+        return bool(pynvml.nvmlSystemGetProcessName(pid).endswith("nvidia-cuda-mps-server"))
+    except pynvml.NVMLError:
+        return False
+
+
+def _pids(handle: object) -> list[int]:
+    return [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
+
+
 # Any of these may be "not supported": on consumer cards, under MIG, in WSL.
 DETAILS: dict[str, Callable[[Any], object]] = {
     "name": pynvml.nvmlDeviceGetName,
@@ -22,7 +33,8 @@ DETAILS: dict[str, Callable[[Any], object]] = {
     "used": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used,
     "mode": lambda handle: MODES.get(pynvml.nvmlDeviceGetComputeMode(handle), "default"),
     "mig": lambda handle: pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
-    "processes": lambda handle: [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)],
+    "processes": lambda handle: [pid for pid in _pids(handle) if not _is_mps_server(pid)],
+    "mps": lambda handle: any(map(_is_mps_server, _pids(handle))),
 }
 
 

@@ -46,7 +46,7 @@ def _fold(same: Sequence[tuple[str, Finding]]) -> Finding:
     if any(finding.fix != fix for _, finding in same):
         fix = "\n".join(f"On {host}: {finding.fix}" for host, finding in same[:3])
     summary = f"{first.summary} on {words.listing(names, 3)}"
-    return structs.replace(first, summary=summary, nodes=names, evidence=evidence, fix=fix)
+    return structs.replace(first, summary=summary, nodes=names, evidence=evidence, fix=fix, subject=first.summary)
 
 
 def rows(table: Table, hosts: Sequence[str], ignored: Collection[Code]) -> list[Check]:

@@ -62,11 +62,11 @@ class Comparison:
 
     def shared_hardware(self) -> Iterator[tuple[str, Finding, list[int]]]:
         """Findings for the GPU and RDMA checks that no node can see alone, with the nodes that they blame."""
-        owners: dict[tuple[str, str], list[int]] = {}
+        owners: dict[tuple[str, str, str], list[int]] = {}
         for node, traits in self._traits.items():
             for uuid in traits.gpus:
-                owners.setdefault((self._hosts[node], uuid), []).append(node)
-        if shared := {uuid: nodes for (_, uuid), nodes in owners.items() if len(nodes) > 1}:
+                owners.setdefault((self._hosts[node], traits.host_id, uuid), []).append(node)
+        if shared := {uuid: nodes for (_, _, uuid), nodes in owners.items() if len(nodes) > 1}:
             evidence = [f"{words.numbered('Node', nodes)} would take {uuid}." for uuid, nodes in shared.items()]
             fix = "Give each launcher on that host its own GPUs, with CUDA_VISIBLE_DEVICES."
             finding = risk(Code.GPU_DUPLICATE, "two launchers on one host would use the same GPU", evidence[:8], fix)

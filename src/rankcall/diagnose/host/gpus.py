@@ -12,7 +12,7 @@ from rankcall.model.gpus import Gpu, GpuFacts
 from rankcall.model.hosts import PciFacts, Result, not_checked
 from rankcall.model.request import Request
 
-TAKEN = 0.2  # The share of a GPU's memory that a desktop or a monitor does not reach.
+TAKEN = 0.2  # A GPU with more than this share of its memory in use has another job on it, and not just a desktop.
 
 
 def gpus(facts: GpuFacts | None, request: Request, ranks: int, environ: Mapping[str, str], cuda: str) -> Result:
@@ -23,14 +23,14 @@ def gpus(facts: GpuFacts | None, request: Request, ranks: int, environ: Mapping[
         return not_checked("no NVIDIA driver")
     if facts.trouble:
         fix = "See what `nvidia-smi` says. After a driver update, the node needs a reboot."
-        sick = risk(Code.GPU_UNAVAILABLE, "the GPU driver does not answer", [f"{facts.trouble}."], fix, likely=True)
-        return Result(facts.trouble, [sick], checked=False)
+        silent = risk(Code.GPU_UNAVAILABLE, "the GPU driver does not answer", [f"{facts.trouble}."], fix, likely=True)
+        return Result(facts.trouble, [silent], checked=False)
     if any(gpu.mig for gpu in facts.visible):
         return not_checked("MIG is on")
     findings = [
-        *_count(facts, request, request.share.count if request.share else ranks, environ.get("CUDA_VISIBLE_DEVICES")),
+        *_count(facts, request, request.share.count if request.share else ranks, environ),
         *_old_driver(facts, cuda),
-        *_taken(in_use(facts, request, ranks)),
+        *_taken(in_use(facts, request, ranks), environ),
     ]
     names = Counter(gpu.name for gpu in facts.visible)
     visible = ", ".join(f"{count} x {name}" for name, count in names.items()) or "none"
@@ -43,8 +43,13 @@ def in_use(facts: GpuFacts, request: Request, ranks: int) -> Sequence[Gpu]:
     return facts.visible[first : first + ranks]
 
 
-def _count(facts: GpuFacts, request: Request, ranks: int, wanted: str | None) -> Iterator[Finding]:
-    have = len(facts.visible)
+def ranks_may_share(settings: Mapping[str, str]) -> bool:
+    """From release 2.30, NCCL can be told to accept several ranks on one GPU."""
+    return settings.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0")
+
+
+def _count(facts: GpuFacts, request: Request, ranks: int, environ: Mapping[str, str]) -> Iterator[Finding]:
+    have, wanted = len(facts.visible), environ.get("CUDA_VISIBLE_DEVICES")
     evidence = [f"NVML counts {words.counted(len(facts.present), 'GPU')}."]
     evidence += [f"GPU {gpu.index} does not answer: {gpu.fault}." for gpu in facts.present if gpu.fault]
     evidence += [] if wanted is None else [f"CUDA_VISIBLE_DEVICES is '{wanted[:200]}'."]
@@ -56,7 +61,7 @@ def _count(facts: GpuFacts, request: Request, ranks: int, wanted: str | None) ->
     elif not have and not (unsure and wanted in ("", "-1")):
         fix = "Check CUDA_VISIBLE_DEVICES and `nvidia-smi`. Docker needs `--gpus all`; Slurm, `--gpus-per-node`."
         yield risk(Code.GPU_UNAVAILABLE, "no GPU is visible", evidence, fix, likely=unsure)
-    elif 0 < have < ranks:
+    elif 0 < have < ranks and not ranks_may_share(environ):
         evidence.append("The ranks beyond the last GPU would fail, or share one, which NCCL refuses.")
         summary = f"{ranks} ranks have only {words.counted(have, 'GPU')}"
         yield risk(Code.GPU_UNAVAILABLE, summary, evidence, fixes.ONE_GPU_EACH, likely=unsure)
@@ -84,17 +89,19 @@ def _old_driver(facts: GpuFacts, cuda: str) -> Iterator[Finding]:
         yield risk(Code.GPU_UNAVAILABLE, "the GPU driver is too old for torch", evidence, fix, likely=True)
 
 
-def _taken(used: Sequence[Gpu]) -> Iterator[Finding]:
-    if evidence := [f"GPU {gpu.index} {why}." for gpu in used if (why := _why_taken(gpu))]:
+def _taken(used: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[Finding]:
+    # In a container the driver cannot name an MPS server that runs outside, but the clients are told where it is.
+    mps = "CUDA_MPS_PIPE_DIRECTORY" in environ
+    if evidence := [f"GPU {gpu.index} {why}." for gpu in used if (why := _why_taken(gpu, mps or gpu.mps))]:
         fix = "See `nvidia-smi`. End the other process, or choose free GPUs with CUDA_VISIBLE_DEVICES."
         yield risk(Code.GPU_UNAVAILABLE, "a GPU of this job is taken", evidence, fix, likely=True)
 
 
-def _why_taken(gpu: Gpu) -> str:
+def _why_taken(gpu: Gpu, under_mps: bool) -> str:
     holders = f" by process {words.listing([str(pid) for pid in gpu.processes])}" if gpu.processes else ""
     if gpu.mode == "prohibited":
         return "is in the compute mode that admits no process"
-    if gpu.mode == "exclusive" and gpu.processes:
+    if gpu.mode == "exclusive" and gpu.processes and not under_mps:
         return f"admits one process, and is held{holders}"
     if gpu.memory and gpu.used > TAKEN * gpu.memory:
         return f"has {words.size(gpu.used)} of {words.size(gpu.memory)} in use{holders}"

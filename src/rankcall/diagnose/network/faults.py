@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 from rankcall.diagnose import fixes
 from rankcall.diagnose.network.fixes import MAX_LINES, firewall_fix, interface_fix, mtu_fix
-from rankcall.diagnose.network.in_use import VARIABLES, setting
+from rankcall.diagnose.network.in_use import setting
 from rankcall.diagnose.network.matrix import ALL_PAIRS_UP_TO, Failure, PathMap, is_loopback
 from rankcall.diagnose.network.nodes import Nodes
-from rankcall.model import words
+from rankcall.model import backends, words
 from rankcall.model.codes import Code
 from rankcall.model.finding import BrokenPath, Finding, PathEnd, Severity
 from rankcall.model.hosts import Result, not_checked
 from rankcall.model.plan import Member
 
-NAMES = {"gloo": "Gloo", "nccl": "NCCL"}
 MAX_PATHS = 16
 
 _OUTCOMES = {
@@ -78,7 +77,7 @@ class PathVerdict:
         """What is wrong before anything is dialled."""
         adverts = self._paths.adverts[backend]
         if lacking := [node for node, advert in adverts.items() if not advert.chosen]:
-            summary = f"{NAMES[backend]} would find no network interface on {self._nodes.names(lacking)}"
+            summary = f"{backends.of(backend).title} would find no network interface on {self._nodes.names(lacking)}"
             evidence = [
                 f"On {self._nodes.host(node)} {adverts[node].reason}, and it has "
                 f"{words.listing([str(endpoint) for endpoint in adverts[node].others]) or 'only loopback'}."
@@ -90,7 +89,7 @@ class PathVerdict:
         if self._paths.mixes_families(backend):
             first = {advert.chosen[0].family: node for node, advert in reversed(adverts.items()) if advert.chosen}
             odd = [(backend, n) for n, advert in adverts.items() if advert.chosen and advert.chosen[0].family == 6]
-            summary = f"{NAMES[backend]} would mix IPv4 and IPv6 addresses"
+            summary = f"{backends.of(backend).title} would mix IPv4 and IPv6 addresses"
             evidence = [self._advertises(backend, node) for node in first.values()]
             paths = [self._path(backend, *first.values())]
             self._add(Code.WRONG_INTERFACE, summary, evidence, interface_fix(self._nodes, odd), odd, paths)
@@ -125,12 +124,12 @@ class PathVerdict:
 
     def _broken(self, code: Code, faults: Sequence[_Fault]) -> None:
         failures = list(dict.fromkeys(fault.failure for fault in faults))
-        backends = list(dict.fromkeys(fault.backend for fault in faults))
+        affected = list(dict.fromkeys(fault.backend for fault in faults))
         blamed = self._to_blame(failures)
-        culprits = [(backend, node) for backend in backends for node in blamed if node in self._paths.adverts[backend]]
+        culprits = [(backend, node) for backend in affected for node in blamed if node in self._paths.adverts[backend]]
         targets = list(dict.fromkeys((fault.backend, fault.failure.target) for fault in faults))
         first = next((fault.failure for fault in faults if fault.needed), failures[0])
-        who, pair = words.listing([NAMES[backend] for backend in backends]), self._pairs(first, failures)
+        who, pair = words.listing([backends.of(backend).title for backend in affected]), self._pairs(first, failures)
         evidence = [self._line(failure) for failure in failures[:MAX_LINES]]
         if code is Code.WRONG_INTERFACE:
             summary = f"{who} would advertise an address that other nodes cannot reach: {pair}"
@@ -156,7 +155,7 @@ class PathVerdict:
             evidence.append(f"Each node was tried from {len(self._paths.peers[first.target])} others, not from all.")
         paths = [
             self._path(backend, fault.failure.source, fault.failure.target)
-            for backend in backends
+            for backend in affected
             for fault in [fault for fault in needed if fault.backend == backend][:MAX_PATHS]
         ]
         self._add(code, summary, evidence, fix, culprits, paths)
@@ -168,8 +167,9 @@ class PathVerdict:
         node = failure.target if failure else next(iter(repairs))
         old = self._paths.adverts[backend][node].chosen
         why = _OUTCOMES[failure.outcome] if failure else "it does not match the other nodes'"
+        row = backends.of(backend)
         summary = (
-            f"set {VARIABLES[backend]}={values} on {self._nodes.names(repairs)}, since {NAMES[backend]}'s own choice"
+            f"set {row.interface_variable}={values} on {self._nodes.names(repairs)}, since {row.title}'s own choice"
             f"{''.join(f', {endpoint.address},' for endpoint in old)} does not work ({why})"
         )
         self._add(Code.WRONG_INTERFACE, summary, [], "", [(backend, node) for node in repairs], [], Severity.NOTE)
@@ -214,8 +214,8 @@ class PathVerdict:
         return f"{route}: {_OUTCOMES[failure.outcome]}."
 
     def _advertises(self, backend: str, node: int) -> str:
-        advert = self._paths.adverts[backend][node]
-        return f"On {self._nodes.host(node)}, {NAMES[backend]} takes {advert.chosen[0]} because {advert.reason}."
+        advert, title = self._paths.adverts[backend][node], backends.of(backend).title
+        return f"On {self._nodes.host(node)}, {title} takes {advert.chosen[0]} because {advert.reason}."
 
     def _translation(self, failure: Failure) -> str:
         seen = self._nodes.known_as(failure.target, failure.source)

@@ -4,9 +4,10 @@ import ipaddress
 import shlex
 from collections.abc import Sequence
 
-from rankcall.diagnose.network.in_use import VARIABLES, setting
+from rankcall.diagnose.network.in_use import setting
 from rankcall.diagnose.network.matrix import ALL_PAIRS_UP_TO, SMALLER_MTUS, Failure, PathMap, is_loopback
 from rankcall.diagnose.network.nodes import Nodes
+from rankcall.model import backends
 
 MAX_LINES = 6
 
@@ -20,7 +21,7 @@ def interface_fix(nodes: Nodes, targets: Sequence[tuple[str, int]]) -> str:
 
 
 def _interface_command(nodes: Nodes, backend: str, node: int) -> str:
-    variable = VARIABLES[backend]
+    variable = backends.of(backend).interface_variable
     if better := next(iter(nodes.paths.verified_others(backend, node)), None) or nodes.control(node):
         return f"export {variable}={shlex.quote(setting(backend, better))}"
     if nodes.paths.adverts[backend][node].by_user:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rankcall.model import backends
 from rankcall.model.codes import Code
 from rankcall.model.finding import BrokenPath, Finding, PathEnd, Severity
 from rankcall.model.network import Endpoint
@@ -9,12 +10,11 @@ from rankcall.model.ranks import RankView
 
 _NO_CONNECTION = frozenset({Code.WRONG_INTERFACE, Code.ADDRESS_TRANSLATED, Code.DATA_PATH_BLOCKED})
 CODES = _NO_CONNECTION | {Code.MTU_MISMATCH}
-VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
 
 
 def setting(backend: str, endpoint: Endpoint) -> str:
-    """The value that chooses exactly this interface. NCCL takes a bare name for a prefix."""
-    return f"={endpoint.interface}" if backend == "nccl" else endpoint.interface
+    """The value that chooses exactly this interface."""
+    return f"={endpoint.interface}" if backends.of(backend).interface_is_prefix else endpoint.interface
 
 
 def is_broken_path(finding: Finding) -> bool:
@@ -31,21 +31,23 @@ def in_use(suspect: Finding, views: Sequence[RankView], backend: str | None = No
 
 
 def _has_connected(path: BrokenPath, views: Sequence[RankView]) -> bool:
-    """Gloo connects every pair of a group's ranks as it makes the group. NCCL connects only some, and later."""
-    return path.backend == "gloo" and bool(set.intersection(*(_gloo_groups(end, views) for end in path.ends)))
+    """Whether ranks at all of its ends have made a group together, on a backend that connects every pair as it does."""
+    if not backends.of(path.backend).connects_all_pairs:
+        return False
+    return bool(set.intersection(*(_groups_made(path.backend, end, views) for end in path.ends)))
 
 
-def _gloo_groups(end: PathEnd, views: Sequence[RankView]) -> set[tuple[str, str, str]]:
-    """The Gloo groups that some rank at this end has finished making."""
+def _groups_made(backend: str, end: PathEnd, views: Sequence[RankView]) -> set[tuple[str, str, str]]:
     groups = (group for view in views if end.first_rank <= view.rank <= end.last_rank for group in view.groups)
-    return {group.key for group in groups if group.backend == "gloo" and group.name and not group.forming}
+    return {group.key for group in groups if group.backend == backend and group.name and not group.forming}
 
 
 def _runs_on(path: BrokenPath, views: Sequence[RankView]) -> bool:
     at_ends = [(view, end) for end in path.ends for view in views if end.first_rank <= view.rank <= end.last_rank]
     users = [(view, end) for view, end in at_ends if path.backend in view.backends]
     if users:  # The script may have chosen another interface for itself.
-        return all(view.interfaces.get(VARIABLES[path.backend], "") == end.setting for view, end in users)
+        variable = backends.of(path.backend).interface_variable
+        return all(view.interfaces.get(variable, "") == end.setting for view, end in users)
     return any(not view.backends and path.backend in _complaint(view) for view, _ in at_ends)
 
 

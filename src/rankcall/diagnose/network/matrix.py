@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rankcall.model import backends
 from rankcall.model.network import Advert, Dial, Dialled, Endpoint, Offer, Outcome
 
 ALL_PAIRS_UP_TO = 8
@@ -36,10 +37,10 @@ class PathMap:
         self.offers = offers
         nodes = sorted(offers)
         self.peers = {node: [nodes[peer] for peer in peers(index, len(nodes))] for index, node in enumerate(nodes)}
-        backends = dict.fromkeys(backend for node in nodes for backend in offers[node].adverts)
+        offered = dict.fromkeys(backend for node in nodes for backend in offers[node].adverts)
         self.adverts: dict[str, dict[int, Advert]] = {
             backend: {node: offers[node].adverts[backend] for node in nodes if backend in offers[node].adverts}
-            for backend in backends
+            for backend in offered
         }
         self._outcomes: dict[tuple[int, int, str, int], Outcome] = {}
 
@@ -101,7 +102,7 @@ class PathMap:
         if failure.outcome == "large-lost":
             return not (self.offers[failure.source].probes_mtu and self.offers[failure.target].probes_mtu)
         own = self.adverts[backend][failure.source].chosen
-        if backend != "gloo" or failure.outcome == "altered" or len(own) != 1:
+        if not backends.of(backend).connects_all_pairs or failure.outcome == "altered" or len(own) != 1:
             return True
         # Of each pair of Gloo's ranks only the one with the greater address dials.
         return _packed(own[0]) >= _packed(failure.endpoint)
