@@ -1,51 +1,78 @@
-"""Watches a node's GPUs and RDMA ports while the job runs. On a node that has neither it does nothing."""
+"""Watches a node's GPUs and RDMA ports while the job runs, and asks NCCL's RAS service during a stall."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import structs
 
 from rankcall.collect.gpu.kernel_log import KernelLog
 from rankcall.collect.gpu.query import query_gpus
 from rankcall.collect.gpu.status import GpuReader
 from rankcall.collect.network import rdma
 from rankcall.collect.node_history import NodeHistory
+from rankcall.collect.process import nccl_ras
 from rankcall.diagnose import agent_faults
 from rankcall.diagnose.host import hardware_faults
 from rankcall.diagnose.host.rdma import ports_in_use
+from rankcall.model import backends
 from rankcall.model.finding import Finding
 from rankcall.model.hosts import RdmaPort
 from rankcall.model.nodes import NodeView
+from rankcall.model.plan import Plan
+from rankcall.model.ranks import RankView
 from rankcall.wire.background import Tasks, in_thread
 
 READ_EVERY = 10.0  # Seconds. Each snapshot also asks for a reading.
 DRIVER_TIMEOUT = 0.6  # For one reading.
 VIEW_TIMEOUT = 0.9  # A snapshot waits this long for a reading, and then takes the one before.
 SILENT_AFTER = 15.0  # A healthy driver can take seconds while many processes start.
+RAS_AFTER = 3.0  # Seconds without a move.
+RAS_EVERY = 30.0
 
 
 class NodeMonitor:
-    def __init__(self, host: str, environ: Mapping[str, str], alone: bool, publish: Callable[[Finding], None]) -> None:
-        """`alone`: the job has one node, and so uses no RDMA port."""
-        self._host, self._environ, self._alone, self._publish = host, environ, alone, publish
+    def __init__(
+        self, plan: Plan, node: int, environ: Mapping[str, str], tasks: Tasks, publish: Callable[[Finding], None]
+    ) -> None:
+        """It works until `tasks` is closed."""
+        self._host, self._alone = plan.members[node].host, len(plan.members) == 1
+        self._environ, self._tasks, self._publish = environ, tasks, publish
+        # RAS answers for the whole job by asking every rank. Two nodes ask, since one of them may be the stalled one.
+        self._asks_ras = node in (0, len(plan.members) - 1)
+        self._ras: list[str] = []
+        self._ras_due = 0.0
         self._latest: NodeView | None = None
         self._wanted = asyncio.Event()
         self._next: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._told: set[object] = set()
         self._started = False
 
-    def start(self, tasks: Tasks) -> None:
-        """Watches until `tasks` is closed. A second call does nothing."""
+    def start(self) -> None:
+        """A second call does nothing."""
         if not self._started:
             self._started = True
-            tasks.start(self._run())
+            self._tasks.start(self._run())
 
     async def view(self) -> NodeView | None:
-        """Takes a new reading, since a fault may be only a moment old. None if there is nothing to watch."""
+        """Takes a new reading, since a fault may be only a moment old. None if there is nothing to tell."""
         if self._latest:
             self._wanted.set()
             await asyncio.wait([self._next], timeout=VIEW_TIMEOUT)
-        return self._latest
+        return structs.replace(self._latest or NodeView(host=self._host), ras=self._ras) if self._ras else self._latest
+
+    def hear(self, views: Sequence[RankView]) -> None:
+        """Takes note of this node's ranks. RAS needs seconds to answer, so it is asked now for a later `view`."""
+        on_gpus = [view for view in views if any(backends.of(name).on_gpus for name in view.backends)]
+        if not any(view.still >= RAS_AFTER for view in on_gpus):
+            self._ras = []
+        elif self._asks_ras and time.monotonic() >= self._ras_due:
+            self._ras_due = time.monotonic() + RAS_EVERY
+            self._tasks.start(self._ask_ras({view.pid for view in views if not view.ending}))
+
+    async def _ask_ras(self, pids: set[int]) -> None:
+        self._ras = await in_thread(lambda: nccl_ras.complaints(pids, self._environ))
 
     async def _run(self) -> None:
         try:

@@ -58,4 +58,5 @@ class NodeView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: Sequence[GpuStatus] = ()
     ports: Sequence[PortStatus] = ()
     events: Sequence[NodeEvent] = ()
+    ras: Sequence[str] = ()  # What NCCL's RAS service has said of the whole job during the present stall.
     driver_silent: float = 0  # Seconds for which NVIDIA's driver has not answered; 0 unless that is unusually long.

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,9 +12,14 @@ import pytest
 from rankcall.agent import node_monitor
 from rankcall.agent.node_monitor import NodeMonitor
 from rankcall.collect.gpu import kernel_log
+from rankcall.model.ranks import RankView
 from rankcall.wire.background import Tasks
 
 from support.fake_nvml import GIB, Card, change, fake_nvml
+
+
+def plan_of(nodes):
+    return SimpleNamespace(members=[SimpleNamespace(host=f"gpu-{node}") for node in range(nodes)])
 
 
 def watch(environ, story):
@@ -21,14 +27,14 @@ def watch(environ, story):
 
     async def run():
         tasks, warnings = Tasks(), []
-        monitor = NodeMonitor("gpu-a", {**os.environ, **environ}, True, warnings.append)
+        monitor = NodeMonitor(plan_of(1), 0, {**os.environ, **environ}, tasks, warnings.append)
 
         async def until(condition):
             while not ((view := await monitor.view()) and condition(view)):
                 await asyncio.sleep(0.02)
             return view
 
-        monitor.start(tasks)
+        monitor.start()
         try:
             await asyncio.wait_for(story(until, warnings), 120)
         finally:
@@ -88,6 +94,34 @@ def test_driver_that_hangs_holds_up_no_snapshot_and_may_come_back(tmp_path, monk
         assert not warnings
 
     watch(driver, story)
+
+
+def test_stalled_job_asks_ras_twice_however_many_nodes_and_snapshots_it_has():
+    asked = []
+
+    async def answer(reader, writer):
+        asked.append(await reader.read(100))
+        writer.write(b"\nErrors\n======\n\nDEAD\n  1 job process is considered dead\n")
+        writer.close()
+
+    def ranks(still, backend="nccl"):
+        return [RankView(rank=0, host="", pid=os.getpid(), backends=[backend], still=still)]
+
+    async def run():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            environ, tasks = {"NCCL_RAS_ADDR": f"localhost:{server.sockets[0].getsockname()[1]}"}, Tasks()
+            monitors = [NodeMonitor(plan_of(8), node, environ, tasks, print) for node in range(8)]
+            for views in [ranks(0), ranks(9, "gloo"), ranks(4), ranks(5), ranks(6)]:
+                for monitor in monitors:
+                    monitor.hear(views)
+            while not (await monitors[0].view() and await monitors[7].view()):
+                await asyncio.sleep(0.02)
+            assert (await monitors[0].view()).ras == ["DEAD: 1 job process is considered dead"]
+            assert len(asked) == 2 and not await monitors[3].view()
+            monitors[0].hear(ranks(0))
+            assert not await monitors[0].view()
+
+    asyncio.run(asyncio.wait_for(run(), 120))
 
 
 @pytest.mark.gpu

@@ -85,6 +85,7 @@ def explain(finding: Finding, snapshot: JobSnapshot) -> Finding:
         for node in snapshot.nodes
         if node.driver_silent
     ]
+    lines += [f"NCCL's RAS reports {line}" for node in snapshot.nodes for line in node.ras]
     return finding.noting(*list(dict.fromkeys(lines))[:MAX_LINES])
 
 

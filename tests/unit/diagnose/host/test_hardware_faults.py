@@ -98,6 +98,7 @@ def test_unrelated_event_changes_nothing(hardware, code, raised):
         (node(xid(31)), Code.RANK_CRASHED, CUDA_ERROR, "usually the program's fault"),
         (node(event(EventKind.ECC, gpu=0)), Code.RANK_CRASHED, CUDA_ERROR, "GPU 0 on gpu-a"),
         (node(event(EventKind.ROW_REMAP_PENDING)), Code.RANK_STUCK, None, "row of memory"),
+        (node(ras=["DEAD: 1 job process"]), Code.RANK_STUCK, None, "RAS reports DEAD"),
         (node(driver_silent=40), Code.RANK_STUCK, None, "has not answered for 40 s"),
     ],
 )
