@@ -99,11 +99,16 @@ class Site:
         host.start(["sh", "-c", script, shutil.which("sshd", path=SBIN), *map(str, hidden)], "sshd.log")
         wait_until(lambda: "Server listening" in (host.home / "sshd.log").read_text(), "sshd")
 
-    def start_slurm(self):
+    def start_slurm(self, gpus=0):
+        """Slurm takes any device file for a GPU, and hands out their numbers in CUDA_VISIBLE_DEVICES."""
         folder, main = self.folder, self.hosts[0]
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o400)
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        for number in range(gpus):
+            (folder / f"gpu{number}").symlink_to("/dev/null")
+        (folder / "gres.conf").write_text(f"Name=gpu Type=fake File={folder}/gpu[0-{gpus - 1}]\n" if gpus else "")
+        gres = f" Gres=gpu:fake:{gpus}" if gpus else ""
         nodes = f"node[0-{len(self.hosts) - 1}]"
         (folder / "slurm.conf").write_text(
             f"ClusterName=test\nSlurmctldHost={main.name}\nSlurmUser=root\nAuthInfo=socket={folder}/munge\n"
@@ -111,7 +116,7 @@ class Site:
             f"SlurmctldPidFile={folder}/slurmctld.pid\nSlurmdPidFile={folder}/slurmd-%n.pid\n"
             "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nSelectType=select/cons_tres\nMpiDefault=none\n"
             "SlurmdParameters=config_overrides\nReturnToService=2\nSchedulerParameters=batch_sched_delay=0\n"
-            f"NodeName={nodes} CPUs=4\nPartitionName=all Nodes={nodes} Default=YES\n"
+            f"GresTypes=gpu\nNodeName={nodes} CPUs=4{gres}\nPartitionName=all Nodes={nodes} Default=YES\n"
         )
         self.env["SLURM_CONF"] = str(folder / "slurm.conf")
         files = [f"--{name}={folder}/munge{suffix}" for name, suffix in _MUNGE_FILES.items()]

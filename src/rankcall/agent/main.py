@@ -119,7 +119,7 @@ async def _settle_in(
         session.leave(agent_faults.interrupted(session.member.host, received.result().name), received.result().name)
 
     interrupts.first.add_done_callback(pass_on)
-    reaper = ReaperClient(_death_report(request, journal, joiner, membership))
+    reaper = ReaperClient(_death_report(request, journal, joiner, membership), request.shutdown_timeout)
     undo.callback(reaper.close)
     scratch = undo.enter_context(private_folder())
     reaper.remove_later(os.fspath(scratch))

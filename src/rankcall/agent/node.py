@@ -1,6 +1,7 @@
 """What a command can do with a node that has joined its job: preflight, and start ranks once or more."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from rankcall.model.finding import Finding, Refusal
 from rankcall.model.plan import Seat
 from rankcall.wire.background import first_of
 from rankcall.wire.messages import Finished
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -29,7 +32,7 @@ class Launcher:
         self._attempts = 0
 
     async def unless_ended(self, work: Coroutine[Any, Any, T]) -> T:
-        """Runs a trial, but no longer than the job lasts."""
+        """Runs a check, but no longer than the job lasts."""
         task = asyncio.ensure_future(work)
         await first_of(task, self.session.ended)
         if self.session.ended.done():
@@ -64,7 +67,9 @@ class Launcher:
         self._attempts += 1
         if self.session.ended.done():
             raise Refusal(self.session.ended.result().cause)
+        log.debug("attempt %d begins", self.session.attempt)
         stop = await RankAttempt(self._site, last).run(command, {**self.repairs, **(variables or {})})
+        log.debug("attempt %d has ended: %s", self.session.attempt, stop.cause.code.value if stop else "ok")
         if stop and stop.final:
             raise Refusal(stop.cause)
         return stop.cause if stop else None

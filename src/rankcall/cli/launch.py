@@ -5,7 +5,8 @@ from functools import partial
 
 from rankcall.agent import main
 from rankcall.agent.node import train
-from rankcall.config.reader import peek_run_dir, read_request
+from rankcall.config.reader import read_request
+from rankcall.config.sources.refused_command import peek_run_dir
 from rankcall.model.finding import Refusal
 from rankcall.model.request import Dialect, Options
 from rankcall.record.folder import REFUSED

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec import structs
+
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal, Severity
 from rankcall.model.secrets import redact
@@ -31,11 +33,20 @@ def tolerated(refusal: Refusal) -> Finding:
     return refusal.finding.at(Severity.WARNING)
 
 
+class NeedsOriginal(Refusal):
+    """A setting that the original launcher may honour. Whoever knows the command line adds it, under `watch`."""
+
+    def __init__(self, refusal: Refusal, lead_in: str) -> None:
+        super().__init__(refusal.finding)
+        self._lead_in = lead_in
+
+    def offering(self, watch_command: str) -> Refusal:
+        return Refusal(structs.replace(self.finding, fix=f"{self.finding.fix} {self._lead_in}: {watch_command}"))
+
+
 def unsupported(what: object, reason: str) -> Refusal:
-    return invalid(
-        f"{what} is not supported: {reason}",
-        "Leave it out, or run the original launcher under the watchdog: rankcall watch -- YOUR COMMAND",
-    )
+    refusal = invalid(f"{what} is not supported: {reason}", "Leave it out.")
+    return NeedsOriginal(refusal, "Or run the original launcher under the watchdog")
 
 
 def quoted(text: str) -> str:

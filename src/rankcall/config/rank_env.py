@@ -1,6 +1,7 @@
 """One rank's command and environment, from the node's Request and the Plan that all nodes agreed on."""
 
 from collections.abc import Mapping
+from string import Template
 
 from rankcall.config.sources import ssh_assignment
 from rankcall.model.plan import Plan, Seat
@@ -14,7 +15,14 @@ def rank_command(request: Request, seat: Seat) -> list[str]:
     python = [request.python.value] if request.protocol == "plain" else [request.python.value, "-u"]
     before = {"script": python, "module": [*python, "-m"], "executable": []}[program.kind]
     local_rank = [f"--local_rank={seat.local_rank}"] if request.local_rank_argument else []
-    return [*before, program.target, *local_rank, *program.arguments]
+    first, *rest = [*before, program.target, *local_rank, *program.arguments]
+    if request.protocol == "torchrun":  # It fills in `${local_rank}` and `$local_rank`, and turns `$$` into `$`.
+        rest = [Template(word).safe_substitute(local_rank=_local_place(request, seat)) for word in rest]
+    return [first, *rest]
+
+
+def _local_place(request: Request, seat: Seat) -> int:
+    return request.share.index if request.share else seat.local_rank
 
 
 def rank_environment(request: Request, plan: Plan, seat: Seat, environ: Mapping[str, str]) -> dict[str, str]:
@@ -27,7 +35,7 @@ def rank_environment(request: Request, plan: Plan, seat: Seat, environ: Mapping[
     complete.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     member, share = plan.members[seat.node], request.share
     rank = member.first_rank + seat.local_rank
-    local_rank, local_ranks = (share.index, share.count) if share else (seat.local_rank, member.count)
+    local_rank, local_ranks = _local_place(request, seat), share.count if share else member.count
     variables: dict[str, object] = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
@@ -46,13 +54,12 @@ def rank_environment(request: Request, plan: Plan, seat: Seat, environ: Mapping[
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": plan.world,
             "TORCHELASTIC_RUN_ID": request.exports.get("TORCHELASTIC_RUN_ID", plan.run_id),
+            "TORCHELASTIC_USE_AGENT_STORE": request.agent_store,
             "TORCHELASTIC_ERROR_FILE": seat.error_file,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(request.signals),
         }
     if request.protocol == "torchrun" or plan.policy.max_restarts:
         variables |= _attempt(plan, seat)
-    if request.agent_store:
-        variables["TORCHELASTIC_USE_AGENT_STORE"] = True
     return complete | {name: str(value) for name, value in variables.items()}
 
 

@@ -7,27 +7,50 @@ from typing import Any, Literal
 from msgspec import structs
 
 from rankcall.config import values
-from rankcall.config.errors import invalid
+from rankcall.config.errors import NeedsOriginal, invalid
 from rankcall.config.flags import dialects, rankcall
 from rankcall.config.resolve.elastic import elastic_request
 from rankcall.config.resolve.hosts import place
-from rankcall.config.resolve.ignored_settings import keep_cpu_ranks_in_step, warn_of_traps
+from rankcall.config.resolve.ignored_settings import keep_cpu_ranks_in_step, warn_of_ignored_settings
 from rankcall.config.resolve.interpreter import choose_python
 from rankcall.config.resolve.job import Job
 from rankcall.config.resolve.logs import read_logs
-from rankcall.config.resolve.node_env import build_exports, older_names
+from rankcall.config.resolve.node_env import build_exports
 from rankcall.config.resolve.options import options
 from rankcall.config.resolve.program import check_exists, read_program
 from rankcall.config.resolve.rank_count import Count, count_ranks
-from rankcall.config.resolve.rendezvous import adopt_pet_variables, apply_rendezvous_options, build_shape
+from rankcall.config.resolve.rendezvous import (
+    adopt_pet_variables,
+    agent_hosts_store,
+    apply_rendezvous_options,
+    build_shape,
+    use_port_of_older_torchrun,
+)
 from rankcall.config.resolve.strategy import Strategy, choose_strategy
 from rankcall.config.schedulers import kubeflow
 from rankcall.config.settings import Given, from_variable
 from rankcall.config.sources.accelerate_file import add_config, find_config
 from rankcall.config.sources.command_line import read_flags
+from rankcall.config.sources.refused_command import watch_command
 from rankcall.config.sources.ssh_assignment import Assignment, find_assignment
-from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT, USUAL_SIGNALS, Dialect, OverSsh, Program, Request, Shape
+from rankcall.model.request import (
+    USUAL_EXIT_BARRIER_TIMEOUT,
+    USUAL_SHUTDOWN_TIMEOUT,
+    USUAL_SIGNALS,
+    Dialect,
+    OverSsh,
+    Program,
+    Request,
+    Shape,
+)
 from rankcall.model.setting import Setting
+
+# torchrun reads these where the flag is not given, and so also when Accelerate calls it.
+_TORCHRUN_VARIABLES = (
+    ("shutdown_timeout", values.duration, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
+    ("exit_barrier_timeout", values.duration, "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT"),
+    ("log_line_prefix_template", values.text, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
+)
 
 
 def read_request(
@@ -41,11 +64,26 @@ def read_request(
 ) -> Request:
     """Raises Refusal for bad input. `count_devices(python)` is called once at most, if the job depends on it."""
     prog = prog or f"rankcall {dialects.COMMANDS[dialect]}"
+    try:
+        return _read_request(dialect, argv, environ, count_devices, needs_program, prog)
+    except NeedsOriginal as refusal:
+        raise (refusal.offering(watch_command(dialect, argv, environ)) if needs_program else refusal) from None
+
+
+def _read_request(
+    dialect: Dialect,
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    count_devices: Callable[[str], int],
+    needs_program: bool,
+    prog: str,
+) -> Request:
     given, rest = _read_command(dialect, argv, environ, prog)
     python = choose_python(dialect, given, environ)
     assignment = find_assignment(environ)
     job = _read_job(dialect, given, environ, assignment, functools.cache(lambda: count_devices(python.value)))
     if needs_program and not rest:
+        given.refuse_unsupported()
         raise invalid(f"{prog} was given no script", f"Name it after the flags: {prog} [flags] train.py")
     program = read_program(given, rest)
     if isinstance(given["nodes"], tuple):
@@ -55,22 +93,6 @@ def read_request(
     if program and not isinstance(request.start, OverSsh):  # Over ssh, only the hosts need the script.
         check_exists(program, environ)
     return request
-
-
-def peek_run_dir(argv: Sequence[str], environ: Mapping[str, str]) -> str | None:
-    """The run folder of a command line that may be refused. An unknown flag is taken to have a value."""
-    flags = dialects.by_name(dialects.GROUPS["launch"])
-    run_dir, words, wants_value = environ.get("RANKCALL_RUN_DIR"), iter(argv), False
-    for word in words:
-        name, equals, value = word.lstrip("-").partition("=")
-        name = name.replace("-", "_")
-        if word == "--" or not (word.startswith("-") or wants_value):
-            break
-        if word.startswith("--") and name == "run_dir":
-            run_dir, wants_value = value if equals else next(words, run_dir), False
-        else:
-            wants_value = word.startswith("-") and not equals and (name not in flags or flags[name].parse is not None)
-    return run_dir if run_dir and not run_dir.startswith("--") else None
 
 
 def _read_command(
@@ -84,7 +106,8 @@ def _read_command(
         given.add_variables("RANKCALL_", [rankcall.HOSTS], environ)
     if dialect == "torchrun" or (dialect == "launch" and kubeflow.is_elastic(environ)):
         given.add_variables("PET_", dialects.rows(dialects.TORCHRUN), environ)
-    given.supply("shutdown_timeout", from_variable(environ, values.duration, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"))
+    for key, parser, variable in _TORCHRUN_VARIABLES:
+        given.supply(key, from_variable(environ, parser, variable))
     return given, rest
 
 
@@ -113,16 +136,17 @@ def _assemble(
     if placement.start and not given["dry_run"]:
         job = _without_counting(job)
     apply_rendezvous_options(given)
+    if job.dialect == "torchrun":
+        use_port_of_older_torchrun(given, python.value)
     count = count_ranks(job)
     shape = build_shape(job, count)
     exports = build_exports(job, count, placement)
     if not placement.start:
         exports |= keep_cpu_ranks_in_step(job, count, program)
     if job.follows_accelerate:
-        exports |= older_names(exports, job.environ)
-        warn_of_traps(job, count)
+        warn_of_ignored_settings(job, count)
     plain = count.strategy.kind == "single" and is_launch
-    shutdown_timeout = given["shutdown_timeout"]
+    shutdown_timeout, exit_barrier_timeout = given["shutdown_timeout"], given["exit_barrier_timeout"]
     said = assignment.said if assignment else ()
     return Request(
         dialect=job.dialect,
@@ -132,10 +156,11 @@ def _assemble(
         python=python,
         device=_device(job, count),
         exports=exports,
-        agent_store=not placement.deepspeed,
+        agent_store=not placement.deepspeed and agent_hosts_store(job, shape),
         logs=read_logs(given, shape.ranks.value),
         signals=given["signals_to_handle"] or USUAL_SIGNALS,
         shutdown_timeout=USUAL_SHUTDOWN_TIMEOUT if shutdown_timeout is None else shutdown_timeout,
+        exit_barrier_timeout=USUAL_EXIT_BARRIER_TIMEOUT if exit_barrier_timeout is None else exit_barrier_timeout,
         protocol="deepspeed" if placement.deepspeed else "plain" if plain else "torchrun",
         local_rank_argument=placement.deepspeed and _passes_local_rank(job),
         share=placement.share,

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from rankcall.config.errors import nearest, suggestion
 from rankcall.model.codes import Code
-from rankcall.model.request import MAX_RANKS_PER_NODE as MAX_RANKS_PER_NODE
-from rankcall.model.request import Stream
+from rankcall.model.request import MAX_RANKS_PER_NODE, Stream
 
 Parser = Callable[[str], object]  # A result of None means "as if not given".
 

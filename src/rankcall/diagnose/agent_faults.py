@@ -33,7 +33,7 @@ def died(host: str, ranks: Sequence[int]) -> Finding:
         summary=f"the launcher on {host} was killed",
         nodes=[host],
         ranks=list(ranks),
-        evidence=[f"It ended without a word, as after SIGKILL. Its reaper then ended {words.ranks(ranks)}."],
+        evidence=[f"It ended with no message, as after SIGKILL. rankcall then stopped {words.ranks(ranks)}."],
         fix="Find what killed it: a user, the scheduler or a memory limit. `dmesg -T` shows the kernel's kills.",
     )
 

@@ -1,5 +1,6 @@
 """What one node was asked to run. A Request never leaves its node; only its Shape and Policy do."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -10,9 +11,12 @@ from rankcall.model.finding import Finding
 from rankcall.model.setting import Setting
 
 MAX_RANKS_PER_NODE = 4096
-# torchrun's defaults for --signals_to_handle and --shutdown_timeout.
+# torchrun's defaults for --signals_to_handle, --shutdown_timeout, --exit_barrier_timeout and the prefix of --tee.
 USUAL_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 USUAL_SHUTDOWN_TIMEOUT = 30
+USUAL_EXIT_BARRIER_TIMEOUT = 300
+USUAL_LOG_PREFIX = "[${role_name}${local_rank}]:"
+VARIABLE_REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)  # As a shell writes one.
 
 Dialect = Literal["launch", "accelerate", "torchrun", "deepspeed"]
 Stream = Literal["stdout", "stderr"]
@@ -72,6 +76,7 @@ class Logs(Struct, frozen=True, kw_only=True):
     teed: Mapping[int, frozenset[Stream]] = field(default_factory=dict)  # To the file, and labelled on screen.
     shown: frozenset[int] | None = None  # The local ranks that may write to the screen; None for all.
     role: str = "default"
+    prefix: str = USUAL_LOG_PREFIX
 
 
 class Share(Struct, frozen=True):
@@ -102,6 +107,7 @@ class OverSsh(Struct, frozen=True, kw_only=True):
     ssh_port: int | None = None
     setup_script: str | None = None  # Sourced on each host first.
     variables: Mapping[str, str] = field(default_factory=dict)  # Forwarded; they may hold secrets.
+    expanded: Sequence[str] = ()  # Those in which each host fills in a VARIABLE_REFERENCE, as a shell would.
     config: tuple[str, str] | None = None  # The config file's path and text, since a host may lack the file.
 
 
@@ -129,6 +135,7 @@ class Request(Struct, frozen=True, kw_only=True):
     logs: Logs = Logs()
     signals: Sequence[str] = USUAL_SIGNALS  # Passed on to the ranks.
     shutdown_timeout: float = USUAL_SHUTDOWN_TIMEOUT  # Between such a signal and SIGKILL.
+    exit_barrier_timeout: float = USUAL_EXIT_BARRIER_TIMEOUT  # How long a node that is done waits for the others.
     settings: Mapping[str, Setting[object]] = field(default_factory=dict)  # Everything, for --dry_run.
     warnings: Sequence[Finding] = ()
     protocol: Literal["torchrun", "deepspeed", "plain"] = "torchrun"  # Whose rank variables; "plain" has none.

@@ -1,5 +1,6 @@
 """File descriptors: having enough of them, and writing to one."""
 
+import contextlib
 import os
 import resource
 
@@ -15,3 +16,9 @@ def write_all(descriptor: int, data: bytes) -> None:
     """Writes past Python's buffers, whose lock a blocked thread would hold against the interpreter's exit."""
     while data:
         data = data[os.write(descriptor, data) :]
+
+
+def write_or_drop(descriptor: int, data: bytes) -> None:
+    """For output that a closed screen or a full disk may lose, but that must never stop the job."""
+    with contextlib.suppress(OSError):
+        write_all(descriptor, data)

@@ -84,9 +84,9 @@ def test_a_batch_script_calls_srun_unless_the_node_is_placed_by_hand():
 
 def test_only_the_shell_that_has_sruns_terminal_calls_srun_again(monkeypatch):
     environ = STEP | {"SLURM_PTY_PORT": "1"}
-    monkeypatch.setattr(slurm, "TERMINAL", "absent")
+    monkeypatch.setattr(slurm.terminal, "foreground_group", lambda: None)
     assert ask("launch s.py", **environ).start is None
-    monkeypatch.setattr(slurm, "TERMINAL", os.devnull)
+    monkeypatch.setattr(slurm.terminal, "foreground_group", os.getpgrp)
     assert isinstance(ask("launch s.py", **environ).start, UnderSrun)
     assert ask("launch s.py", SLURM_TASK_PID=str(os.getpid()), **environ).start is None
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -28,10 +29,14 @@ class DeathReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ReaperClient:
-    def __init__(self, death_report: DeathReport) -> None:
+    def __init__(self, death_report: DeathReport, grace: float) -> None:
+        """`grace` is how long the ranks may take to end, should this agent die."""
+        self._grace = grace
+        self._deadline: float | None = None
         self._death_report: DeathReport | None = death_report
         self._descriptors: Sequence[int] = [death_report.control_descriptor] if death_report.control_descriptor else []
-        self._sessions: set[int] = set()
+        self._ranks: set[int] = set()  # Sessions, by their leader's process id.
+        self._stores: set[int] = set()
         self._folders: set[str] = set()
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", daemon.__file__],
@@ -41,39 +46,58 @@ class ReaperClient:
             start_new_session=True,
             pass_fds=self._descriptors,
         )
-        self._brief()
+        self._update()
 
-    def watch(self, session: int) -> None:
-        self._sessions.add(session)
-        self._brief()
+    def watch_rank(self, session: int) -> None:
+        self._ranks.add(session)
+        self._deadline = None
+        self._update()
+
+    def watch_store(self, session: int) -> None:
+        self._stores.add(session)
+        self._update()
+
+    def grace_began(self) -> None:
+        """The ranks have been told to end. If this agent dies now, they get no second signal and no more time."""
+        self._deadline = time.monotonic() + self._grace  # That clock is the same in every process.
+        self._update()
 
     def forget(self, sessions: set[int]) -> None:
         """Once a session is empty its number may be given to a stranger, whom we must never signal."""
         if sessions:
-            self._sessions -= sessions
-            self._brief()
+            self._ranks -= sessions
+            self._stores -= sessions
+            self._update()
 
     def remove_later(self, folder: str) -> None:
         self._folders.add(folder)
-        self._brief()
+        self._update()
 
     def cancel_death_report(self) -> None:
         """This node's ranks are done: its death would no longer be the job's."""
         self._death_report = None
-        self._brief()
+        self._update()
 
     def close(self) -> None:
-        daemon.kill(self._sessions)
+        daemon.kill(self._ranks | self._stores)
         self._write("")
         assert self._process.stdin
         self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
 
-    def _brief(self) -> None:
+    def _update(self) -> None:
         death_report = json.dumps(msgspec.to_builtins(self._death_report)) if self._death_report else ""
-        charge = {"sessions": list(self._sessions), "folders": list(self._folders), "descriptors": self._descriptors}
-        self._write(json.dumps({**charge, "death_report": death_report}))
+        cleanup = {
+            "ranks": list(self._ranks),
+            "stores": list(self._stores),
+            "grace": self._grace,
+            "deadline": self._deadline,
+            "folders": list(self._folders),
+            "descriptors": self._descriptors,
+            "death_report": death_report,
+        }
+        self._write(json.dumps(cleanup))
 
     def _write(self, line: str) -> None:
         assert self._process.stdin

@@ -1,4 +1,4 @@
-"""A small process that outlives its agent just long enough to end the ranks.
+"""A small process that outlives its agent just long enough to end the ranks: SIGTERM, a grace period, then SIGKILL.
 
 It is run by path, with the standard library only. The agent writes a JSON line to its standard input whenever there is
 more or less to clean up; the last line counts when the pipe closes, which the kernel sees to even after SIGKILL.
@@ -9,7 +9,9 @@ import json
 import os
 import signal
 import sys
+import time
 
+POLL = 0.05
 # Unlike `-m`, this keeps the working directory off sys.path, where a user's token.py would shadow Python's.
 REPORT_DEATH = (
     "import sys; sys.path = [p for p in sys.path if p]; from rankcall.agent.reaper.report_death import main; main()"
@@ -42,6 +44,17 @@ def signal_group(leader: int, number: int) -> bool:
     return True
 
 
+def signal_sessions(sessions: "set[int]", number: int) -> None:
+    """Signals each process group in these sessions once."""
+    groups = set(sessions)
+    for pid in members(sessions):
+        with contextlib.suppress(OSError):
+            groups.add(os.getpgid(pid))
+    for group in groups:
+        signal_group(group, number)
+        signal_group(group, signal.SIGCONT)  # A stopped process would never see it.
+
+
 def kill(sessions: "set[int]") -> None:
     for session in sessions:
         signal_group(session, signal.SIGKILL)
@@ -64,14 +77,22 @@ def main() -> None:
         return
     import shutil
     import subprocess
+    import threading
 
-    charge = json.loads(last)
-    kill(set(charge["sessions"]))
-    for folder in charge["folders"]:
+    cleanup = json.loads(last)
+    ranks, deadline = set(cleanup["ranks"]), cleanup["deadline"]
+    if deadline is None:
+        deadline = time.monotonic() + cleanup["grace"]
+        signal_sessions(ranks, signal.SIGTERM)
+    for folder in cleanup["folders"]:
         shutil.rmtree(folder, ignore_errors=True)
-    if charge["death_report"]:
+    if cleanup["death_report"]:  # The other nodes hear of it while the ranks here are still saving.
         command = [sys.executable, "-c", REPORT_DEATH]
-        subprocess.run(command, input=charge["death_report"].encode(), pass_fds=charge["descriptors"])
+        options = {"input": cleanup["death_report"].encode(), "pass_fds": cleanup["descriptors"]}
+        threading.Thread(target=subprocess.run, args=(command,), kwargs=options).start()
+    while (ranks := occupied(ranks)) and time.monotonic() < deadline:
+        time.sleep(POLL)
+    kill(ranks | set(cleanup["stores"]))  # Saving may need the store, so it goes last.
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """One start of this node's ranks: start them, watch them, and stop them when the coordinator says so."""
 
 import contextlib
+import logging
 import os
+import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +14,12 @@ from msgspec import structs
 from rankcall.agent.monitor.hub import ProbeHub
 from rankcall.agent.reaper.client import ReaperClient
 from rankcall.agent.rendezvous.session import Session
-from rankcall.agent.signals import Signals
+from rankcall.agent.signals import WARNINGS, Signals
 from rankcall.agent.workers.output import Output
 from rankcall.agent.workers.processes import RankProcesses
 from rankcall.agent.workers.store_host import StoreHost
 from rankcall.collect.host.after_exit import ExitDiagnostics
 from rankcall.config.rank_env import rank_environment
-from rankcall.coordinator.driver import STORE_LINGER
 from rankcall.diagnose import agent_faults
 from rankcall.model import words
 from rankcall.model.failures import Ending
@@ -29,6 +30,9 @@ from rankcall.wire.background import first_of, in_thread
 from rankcall.wire.handshake import TOKEN
 from rankcall.wire.messages import Failing, Finished, Stop
 
+log = logging.getLogger(__name__)
+
+VERDICT_WAIT = 2.0  # After the last rank has failed, before its helpers are told to end.
 QUIET_WAIT = 3.0  # A longer wait for ranks or nodes is announced.
 
 
@@ -69,15 +73,16 @@ class RankAttempt:
                 site.reaper.remove_later(os.fspath(self._hub.folder))
             if site.listener:
                 environ = {**site.environ, **site.request.exports}
-                self._store = StoreHost(site.listener, site.request.python.value, environ, site.reaper, self._stranded)
+                self._store = StoreHost(site.listener, site.request.python.value, environ, site.reaper, self._no_store)
                 undo.push_async_callback(self._store.close)
             session.watched = self._hub
             undo.callback(setattr, session, "watched", None)
             try:
                 self._start(command, variables)
-                await first_of(self._processes.done, session.stopped)
-                if session.stopped.done():
-                    await self._stop(session.stopped.result())
+                await self._see_out()
+            except Exception:
+                await self._end_ranks(signal.SIGTERM, "rankcall itself has failed")
+                raise
             finally:
                 await self._processes.close()
             session.send(Finished(session.attempt, await self._hub.snapshot()))
@@ -106,12 +111,13 @@ class RankAttempt:
     def _start(self, command: Callable[[Seat], Sequence[str]], variables: Mapping[str, str]) -> None:
         site, session = self._site, self._session
         for local_rank, rank in enumerate(session.member.ranks):
+            error_file = site.scratch / f"error-{session.attempt}-{local_rank}.json"
             seat = Seat(
                 node=session.node,
                 local_rank=local_rank,
                 main_address=session.main_address,
                 attempt=session.attempt,
-                error_file=os.fspath(site.scratch / f"error-{session.attempt}-{local_rank}.json"),
+                error_file=os.fspath(self._output.error_file(local_rank) or error_file),
             )
             env = {**rank_environment(site.request, session.plan, seat, site.environ), **variables}
             env.pop(TOKEN, None)
@@ -137,27 +143,52 @@ class RankAttempt:
         if own_failure:
             self.rank_raised(rank)
 
-    def _stranded(self, python: str, reason: str) -> None:
+    def _no_store(self, python: str, reason: str) -> None:
         self._session.leave(agent_faults.no_store(self._host, python, reason))
 
-    async def _stop(self, stop: Stop) -> None:
-        self._record(stop)
-        if not stop.signal:  # The user ignores this cause.
-            await first_of(self._processes.done, self._session.ended)
-            stop = self._session.ended.result() if self._session.ended.done() else stop
-        if self._processes.is_empty:
+    async def _see_out(self) -> None:
+        """Waits until the ranks have ended, by themselves or because the job stops."""
+        session, processes = self._session, self._processes
+        await first_of(processes.done, session.stopped)
+        if processes.failed:  # A signal to the whole job may have ended a shell, whose script is still saving.
+            await first_of(processes.emptied, session.stopped, timeout=VERDICT_WAIT)
+        stop = session.stopped.result() if session.stopped.done() else None
+        if stop:
+            log.debug("told to stop: %s, with %s", stop.cause.code.value, stop.signal or "no signal")
+            self._record(stop)
+        if stop and not stop.signal:  # The user ignores this cause.
+            await first_of(processes.done, session.ended)
+            stop = session.ended.result() if session.ended.done() else None
+        if stop:
+            await self._end_ranks(self._signal_for(stop), stop.cause.summary)
+        elif processes.failed:
+            await self._end_ranks(signal.SIGTERM, "a rank has failed")
+        else:
+            processes.release_helpers()
+
+    def _signal_for(self, stop: Stop) -> signal.Signals | None:
+        """A scheduler's warning has reached the ranks already. A second signal could break the save that it began."""
+        number = signal.Signals[stop.signal]
+        if number not in WARNINGS or stop.signal in self._site.request.signals:
+            return number
+        return None if self._processes.handles(number) else signal.SIGTERM
+
+    async def _end_ranks(self, number: signal.Signals | None, reason: str) -> None:
+        """Gives the ranks and their helpers their grace period."""
+        processes, grace, hurry = self._processes, self._site.request.shutdown_timeout, self._site.interrupts.insistent
+        if processes.is_empty:
             return
         # A rank that has raised is on its way out, and its exit handlers may still be saving something.
-        self._processes.signal(stop.signal, spared=self._failing)
-        grace, hurry = self._site.request.shutdown_timeout, self._site.interrupts.insistent
-        await first_of(self._processes.done, hurry, timeout=min(QUIET_WAIT, grace))
-        if not self._processes.is_empty and not hurry.done() and grace > QUIET_WAIT:
-            self._journal.tell(f"{stop.cause.summary}; the ranks have {words.duration(grace)} to end")
-            await first_of(self._processes.done, hurry, timeout=grace - QUIET_WAIT)
+        processes.begin_grace(number, spared=self._failing)
+        await first_of(processes.emptied, hurry, timeout=min(QUIET_WAIT, grace))
+        if not processes.is_empty and not hurry.done() and grace > QUIET_WAIT:
+            self._journal.tell(f"{reason}; the ranks have {words.duration(grace)} to end")
+            await first_of(processes.emptied, hurry, timeout=grace - QUIET_WAIT)
 
     async def _wait_for_others(self) -> None:
         """The store must outlast every node's ranks, and another node's failure is this node's too."""
-        session, patient = self._session, self._store is not None or not self._last
+        session, must_stay = self._session, self._store is not None or not self._last
+        limit = self._site.request.exit_barrier_timeout
         if not session.stopped.done():
             if self._last and not self._store:
                 self._site.reaper.cancel_death_report()
@@ -165,7 +196,7 @@ class RankAttempt:
         if not (session.over.done() or session.stopped.done()):
             if not self._failing:
                 self._journal.tell(f"the ranks on {self._host} are done; waiting for the other nodes")
-            await first_of(session.over, session.stopped, timeout=None if patient else STORE_LINGER)
+            await first_of(session.over, session.stopped, timeout=None if must_stay else limit)
         if session.stopped.done():
             self._record(session.stopped.result())
             if self._store and len(session.plan.members) > 1:
@@ -181,5 +212,6 @@ class RankAttempt:
         logs, session = self._site.request.logs, self._session
         if logs.folder is None:
             return session.journal.folder.own / "logs" / session.plan.run_id
-        name = f"{session.plan.run_id}_node{session.node}"
+        job = self._site.request.exports.get("TORCHELASTIC_RUN_ID")  # torchrun's folder starts with it.
+        name = "_".join(filter(None, [job, session.plan.run_id, f"node{session.node}"]))
         return Path(logs.folder) if logs.layout == "deepspeed" else Path(logs.folder, name)

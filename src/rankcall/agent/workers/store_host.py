@@ -1,6 +1,7 @@
 """The host of torch's store for one attempt. It costs an import of torch, so it starts only when it is wanted."""
 
 import asyncio
+import logging
 import os
 import select
 import signal
@@ -13,11 +14,13 @@ from rankcall.agent.reaper import daemon
 from rankcall.agent.reaper.client import ReaperClient
 from rankcall.wire.background import Tasks, in_thread
 
+log = logging.getLogger(__name__)
+
 PROGRAM = Path(__file__).parents[2] / "programs" / "store.py"
 
 
 class StoreHost:
-    """`stranded(python, reason)` is called if ranks are dialling a store that could not be started."""
+    """`on_failure(python, reason)` is called if ranks are dialling a store that could not be started."""
 
     def __init__(
         self,
@@ -25,10 +28,10 @@ class StoreHost:
         python: str,
         environ: Mapping[str, str],
         reaper: ReaperClient,
-        stranded: Callable[[str, str], None],
+        on_failure: Callable[[str, str], None],
     ) -> None:
         self._listener, self._python, self._environ = listener, python, environ
-        self._reaper, self._stranded = reaper, stranded
+        self._reaper, self._on_failure = reaper, on_failure
         self._process: subprocess.Popen[bytes] | None = None
         self._started = False
         self._rank_has_torch = asyncio.Event()
@@ -63,7 +66,7 @@ class StoreHost:
             await self._rank_has_torch.wait()
             while not select.select([self._listener], [], [], 0)[0]:
                 await asyncio.sleep(0.5)
-            self._stranded(self._python, reason)
+            self._on_failure(self._python, reason)
 
     async def _spawn(self) -> str:
         descriptor = self._listener.fileno()
@@ -79,7 +82,8 @@ class StoreHost:
             )
         except OSError as error:
             return str(error)
-        self._reaper.watch(self._process.pid)
+        self._reaper.watch_store(self._process.pid)
+        log.debug("the store's host is process %d", self._process.pid)
         assert self._process.stdout
         answer = await in_thread(self._process.stdout.readline)
-        return answer.decode(errors="replace").strip() or "It ended without a word."
+        return answer.decode(errors="replace").strip() or "It ended without a message."

@@ -3,7 +3,7 @@
 from rankcall.config import values
 from rankcall.config.flags.flag import Flag, Table
 from rankcall.config.values import choice, several, text
-from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT
+from rankcall.model.request import USUAL_EXIT_BARRIER_TIMEOUT, USUAL_LOG_PREFIX, USUAL_SHUTDOWN_TIMEOUT
 
 _OWN_LOGS = "rankcall writes the ranks' logs itself"
 
@@ -33,6 +33,19 @@ TORCHRUN: Table = (
         "The time between such a signal and SIGKILL.",
         default=USUAL_SHUTDOWN_TIMEOUT,
     ),
+    Flag(
+        "exit_barrier_timeout",
+        values.duration,
+        "How long a node whose ranks are done waits for the others. The main node always waits.",
+        default=USUAL_EXIT_BARRIER_TIMEOUT,
+    ),
+    Flag(
+        "log_line_prefix_template",
+        text,
+        "The prefix of each line under --tee, with ${role_name}, ${local_rank}, ${rank} or ${hostname}.",
+        default=USUAL_LOG_PREFIX,
+    ),
+    Flag("print_completion", text, refused="it is for torchrun's own command; rankcall has `rankcall completion`"),
     Flag("event_log_handler", values.unless("null", text), ignored="rankcall's events go to report.json"),
     Flag("logs_specs", text, refused=_OWN_LOGS),
     Flag("duplicate_stdout_filters", text, refused=_OWN_LOGS),

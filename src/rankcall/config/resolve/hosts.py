@@ -3,19 +3,18 @@
 import os
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from rankcall.config import values
 from rankcall.config.errors import conflict, exclusive, ignored, invalid, tolerated, unsupported
 from rankcall.config.resolve.job import Job
 from rankcall.config.resolve.rank_count import share_out
-from rankcall.config.resolve.ssh_env import forwarded_variables
+from rankcall.config.resolve.ssh_env import HostSource, forwarded_variables
 from rankcall.config.schedulers import find_allocation
-from rankcall.config.schedulers.allocation import follow, resize
+from rankcall.config.schedulers.allocation import Allocation, follow, resize
 from rankcall.config.settings import Given, derived, parse
 from rankcall.config.sources.hostfile import host_name, read_hostfile, select
 from rankcall.config.sources.ssh_assignment import Assignment
-from rankcall.model.request import Host, OverSsh, Share, UnderSrun
+from rankcall.model.request import MAX_RANKS_PER_NODE, Host, OverSsh, Share, UnderSrun
 from rankcall.model.setting import Origin, Setting
 from rankcall.model.words import counted
 
@@ -41,7 +40,7 @@ def place(job: Job, assignment: Assignment | None) -> Placement:
         given.put("main_port", assignment.main_port)
         return Placement(deepspeed=deepspeed, devices=assignment.host.devices)
     if hosts := given.find("hosts"):
-        return _over_ssh(job, _named_hosts(given, hosts), hosts.origin, deepspeed=False)
+        return _over_ssh(job, _named_hosts(given, hosts), hosts.origin, "hosts", deepspeed=False)
     if deepspeed or (job.dialect == "launch" and any(map(given.commanded, ("hostfile", "include", "exclude")))):
         return _from_hostfile(job, deepspeed)
     return _by_scheduler(job)
@@ -49,13 +48,36 @@ def place(job: Job, assignment: Assignment | None) -> Placement:
 
 def _by_scheduler(job: Job) -> Placement:
     given, allocation = job.given, find_allocation(job.environ)
+    if allocation and allocation.nodes_or_ranks and job.dialect == "launch":
+        allocation = _with_node_count(job, allocation, allocation.nodes_or_ranks)
     # Under mpirun, Accelerate's one CPU process in each task joins the others through MPI's variables.
-    one_each = allocation and allocation.scheduler == "mpirun" and allocation.spans(given["world"])
-    share, srun = follow(allocation, given, own_command=job.dialect == "launch" or bool(job.strategy.cpu and one_each))
-    # A task that is bound to one GPU, as by --gpus-per-task=1, must have local rank 0 to find it.
-    lists = [job.environ[name] for name in _BINDING_VARIABLES if job.environ.get(name)]
-    bound = not job.strategy.cpu and any("," not in devices for devices in lists)
-    return Placement(share=None if bound else share, start=srun)
+    one_each = allocation and allocation.is_mpi and allocation.spans(given["world"])
+    share, start = follow(allocation, given, own_command=job.dialect == "launch" or bool(job.strategy.cpu and one_each))
+    if isinstance(start, Setting):
+        return _over_ssh(job, [Host(name) for name in start.value], start.origin, "scheduler", deepspeed=False)
+    # A task that is bound to its own GPUs, as by --gpus-per-task=1, must have local rank 0 to find one.
+    seen = [job.environ[name].count(",") + 1 for name in _BINDING_VARIABLES if job.environ.get(name)]
+    bound = not job.strategy.cpu and share and any(devices < share.count for devices in seen)
+    return Placement(share=None if bound else share, start=start)
+
+
+def _with_node_count(job: Job, allocation: Allocation, size: Setting[int]) -> Allocation:
+    """Some platforms count nodes in WORLD_SIZE, and others ranks. It is taken only where one reading is possible."""
+    given = job.given
+    if size.value == 1 or given["standalone"] or any(map(given.commanded, ("nodes", "node_rank", "rdzv_endpoint"))):
+        return allocation
+    if given["nodes"] > 1:  # A config file has the count.
+        return allocation
+    devices = 0 if job.strategy.cpu else job.count_devices()
+    each = given["ranks"] if isinstance(given["ranks"], int) else devices or given["world"] or 1
+    if each == 1 or size.value % each:
+        return structs.replace(allocation, launchers=size)
+    summary = f"{size.origin} is {size.value}, which may count nodes or ranks"
+    unclear = conflict(summary, "Pass --num_machines with the number of nodes.")
+    if size.value > each or (allocation.node_rank and allocation.node_rank.value):
+        raise unclear
+    given.warn(tolerated(unclear).noting(f"It is taken for this node's {each} ranks, and this node trains alone."))
+    return allocation
 
 
 def _accelerate_calls_deepspeed(job: Job) -> bool:
@@ -105,7 +127,7 @@ def _from_hostfile(job: Job, deepspeed: bool) -> Placement:
         return Placement(deepspeed=deepspeed, devices=_take_own_seat(job, hosts, origin).devices)
     if (launcher := given.find("launcher")) and launcher.value not in ("pdsh", "standard"):
         raise unsupported(launcher, "rankcall starts a hostfile's hosts over ssh, which is what pdsh asks for")
-    return _over_ssh(job, hosts, origin, deepspeed=deepspeed)
+    return _over_ssh(job, hosts, origin, "hostfile", deepspeed=deepspeed)
 
 
 def _hostfile_path(job: Job, *, must_exist: bool) -> str | None:
@@ -137,7 +159,7 @@ def _on_this_host(job: Job, deepspeed: bool) -> Placement:
     host = Host("localhost", given.find("ranks"))
     if include or exclude:
         # Slots that are named outright need no count; preflight compares them with the GPUs.
-        slots = values.MAX_RANKS_PER_NODE if include and ":" in include.value else max(job.count_devices(), 1)
+        slots = MAX_RANKS_PER_NODE if include and ":" in include.value else max(job.count_devices(), 1)
         (host,) = select({"localhost": derived(slots, "the number of GPUs")}, include, exclude)
     _seat(given, host, Setting(1), Setting(0))
     given.put("main_address", None)
@@ -172,16 +194,18 @@ def _seat(given: Given, host: Host, nodes: Setting[int], node_rank: Setting[int]
         given.put("world", None)
 
 
-def _over_ssh(job: Job, hosts: Sequence[Host], origin: Origin, *, deepspeed: bool) -> Placement:
+def _over_ssh(job: Job, hosts: Sequence[Host], origin: Origin, source: HostSource, *, deepspeed: bool) -> Placement:
     given = job.given
     # A config file's address belongs to its own hostfile, and not to hosts that a flag names.
     address = given.find("main_address") if deepspeed else given.commanded("main_address")
+    forwarded = forwarded_variables(job, source)
     start = OverSsh(
         hosts=hosts,
         main_address=address,
         ssh_port=given["ssh_port"],
         setup_script=given["venv_script"],
-        variables=forwarded_variables(job, deepspeed=not given["hosts"]),
+        variables=forwarded.variables,
+        expanded=forwarded.expanded,
         config=(job.config.path, job.config.text) if job.config else None,
     )
     _seat(given, hosts[0], Setting(len(hosts), origin), Setting(0))

@@ -17,7 +17,7 @@ from rankcall.model.words import listing
 _USES_ACCELERATE = re.compile(rb"^[ \t]*(?:from|import) +(?:accelerate|transformers|trl)\b", re.MULTILINE)
 
 
-def warn_of_traps(job: Job, count: Count) -> None:
+def warn_of_ignored_settings(job: Job, count: Count) -> None:
     for rule in (_flags_of_other_strategies, _unread_keys, _weakened_on_cpu, _clashes):
         job.given.warnings.extend(rule(job, count))
 

@@ -1,5 +1,6 @@
 """Chooses the ranks' Python without starting one."""
 
+import glob
 import importlib.util
 import os
 import re
@@ -31,6 +32,15 @@ def choose_python(dialect: Dialect, given: Given, environ: Mapping[str, str]) ->
     if importlib.util.find_spec("torch") is None and (found := _python_in(path)):
         return derived(_as_ours(found), "the one on PATH, as rankcall's own has no torch")
     return derived(sys.executable, "rankcall's own")
+
+
+def torch_release(python: str) -> tuple[int, int] | None:
+    """Of the torch that is installed in this interpreter's own environment, if one is."""
+    prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
+    for folder in glob.iglob(f"{prefix}/lib/python*/*-packages/torch-*-info"):
+        if found := re.match(r"torch-(\d+)\.(\d+)", os.path.basename(folder)):
+            return int(found[1]), int(found[2])
+    return None
 
 
 def _interpreter_of(launcher: str, path: str) -> str | None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from rankcall.config.errors import conflict, invalid, tolerated
+from rankcall.config.errors import conflict, ignored, invalid, tolerated
 from rankcall.config.flags import accelerate
 from rankcall.config.flags.flag import Table
 from rankcall.config.resolve.hosts import Placement
@@ -11,13 +11,6 @@ from rankcall.config.resolve.job import Job
 from rankcall.config.resolve.rank_count import Count
 from rankcall.config.settings import Given
 from rankcall.config.sources import hardware
-
-# Accelerate 0.12 to 0.15 read these without the ACCELERATE_ prefix.
-_OLDER_NAMES = (
-    "USE_CPU", "MIXED_PRECISION", "USE_FSDP", "USE_DEEPSPEED", "GRADIENT_ACCUMULATION_STEPS",
-    "GRADIENT_CLIPPING", "DEEPSPEED_CONFIG_FILE", "DEEPSPEED_ZERO_STAGE", "DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
-    "DEEPSPEED_OFFLOAD_PARAM_DEVICE", "DEEPSPEED_ZERO3_INIT", "DEEPSPEED_ZERO3_SAVE_16BIT_MODEL",
-)  # fmt: skip
 
 
 def build_exports(job: Job, count: Count, placement: Placement) -> dict[str, str]:
@@ -27,13 +20,14 @@ def build_exports(job: Job, count: Count, placement: Placement) -> dict[str, str
     elif count.strategy.kind != "single":
         exports |= _for_torchrun(job, count, exports)
         exports |= _visible(",".join(map(str, placement.devices))) if placement.devices else {}
+        if job.dialect == "accelerate" and not count.strategy.cpu:
+            exports = _upper_case_copies(job.environ) | exports
     return exports
 
 
-def older_names(exports: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
-    """A script may have its own use for names so plain, so they are set only when they say something."""
-    found = {name: exports.get(f"ACCELERATE_{name}", "no") for name in _OLDER_NAMES if name not in environ}
-    return {name: value for name, value in found.items() if value not in ("no", "NO", "False")}
+def _upper_case_copies(environ: Mapping[str, str]) -> dict[str, str]:
+    """Accelerate sets every variable again in upper case before it calls torchrun, so `hf_home` works as HF_HOME."""
+    return {name.upper(): value for name, value in environ.items() if name.upper() not in environ}
 
 
 def _for_torchrun(job: Job, count: Count, earlier: Mapping[str, str]) -> dict[str, str]:
@@ -41,6 +35,9 @@ def _for_torchrun(job: Job, count: Count, earlier: Mapping[str, str]) -> dict[st
     exports = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")}
     if count.ranks.value > 1 and "OMP_NUM_THREADS" not in {**environ, **earlier}:
         exports["OMP_NUM_THREADS"] = "1"
+    if environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
+        summary = "variable TORCHELASTIC_ENABLE_FILE_TIMER has no effect: rankcall runs no timer server"
+        given.warn(ignored(summary, "If the script uses FileTimerClient, run it with: rankcall watch -- YOUR COMMAND"))
     # torchrun makes an id up for one node on a free port; the plan's stands in for that.
     named_meeting = job.follows_accelerate or given["nodes"] != 1 or given["main_port"] or given["rdzv_endpoint"]
     if named_meeting and not given["standalone"]:

@@ -2,12 +2,12 @@
 
 from msgspec import Struct, structs
 
-from rankcall.config import values
 from rankcall.config.errors import conflict, ignored, invalid, tolerated
 from rankcall.config.resolve.job import Job
 from rankcall.config.resolve.strategy import Strategy
 from rankcall.config.settings import Given, derived
 from rankcall.config.sources import hardware
+from rankcall.model.request import MAX_RANKS_PER_NODE
 from rankcall.model.setting import Origin, Setting
 from rankcall.model.words import counted
 
@@ -90,8 +90,8 @@ def share_out(given: Given, world: Setting[int], nodes: Setting[int]) -> Setting
     fix = f"It is the total over all nodes: make it a multiple of {nodes.value}, such as {(ranks + 1) * nodes.value}."
     if not ranks:
         raise conflict(f"{stated}, fewer than the number of nodes, {nodes}", fix)
-    if ranks > values.MAX_RANKS_PER_NODE:
-        raise invalid(f"{stated}, above the limit of {values.MAX_RANKS_PER_NODE} ranks on a node", "Ask for fewer.")
+    if ranks > MAX_RANKS_PER_NODE:
+        raise invalid(f"{stated}, above the limit of {MAX_RANKS_PER_NODE} ranks on a node", "Ask for fewer.")
     if left:
         summary = f"{stated}, which does not divide among {nodes} nodes: {world.value - left} ranks run"
         given.warn(tolerated(conflict(summary, fix)))

@@ -3,6 +3,7 @@
 from rankcall.config import values
 from rankcall.config.errors import conflict, ignored, tolerated, unsupported
 from rankcall.config.flags.torchrun import TORCHRUN
+from rankcall.config.resolve.interpreter import torch_release
 from rankcall.config.resolve.job import Job
 from rankcall.config.resolve.rank_count import Count
 from rankcall.config.settings import Given, parse
@@ -30,6 +31,19 @@ def adopt_pet_variables(job: Job) -> None:
     given.add_variables("PET_", [flag for flag in TORCHRUN if flag.name in names], job.environ)
     summary = f"num_machines is 1, but variable PET_NNODES is {nodes} and wins, as under Accelerate"
     given.warn(tolerated(conflict(summary, "Pass --num_machines, or unset PET_NNODES for a job on one node.")))
+
+
+def use_port_of_older_torchrun(given: Given, python: str) -> None:
+    """Before torch 2.12, torchrun takes port 29500 on one node too, and scripts may rely on that."""
+    is_default = given["rdzv_backend"] == "static" and given["main_port"] is None and not given["rdzv_endpoint"]
+    if is_default and given["nodes"] == 1 and (release := torch_release(python)) and release < (2, 12):
+        given.put("main_port", Setting(STATIC_PORT))
+
+
+def agent_hosts_store(job: Job, shape: Shape) -> bool:
+    """Under c10d, a variable of torchrun's leaves the store to rank 0. One node on a free port is c10d too."""
+    is_c10d = job.given["rdzv_backend"] == "c10d" or shape.main_port.value == 0
+    return not (is_c10d and job.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1")
 
 
 def build_shape(job: Job, count: Count) -> Shape:
@@ -67,7 +81,7 @@ def _one_node(job: Job, count: Count) -> Shape:
     if (node_rank := given.find("node_rank")) and node_rank.value:
         summary = f"{node_rank.origin} is {node_rank.value}, but the job has one node, {given.setting('nodes')}"
         given.warn(ignored(f"{summary}: this node trains alone", "Give the number of nodes on every node."))
-    address, port = LOOPBACK, Setting(0)
+    address, port = LOOPBACK, Setting(0 if given["standalone"] or job.dialect == "torchrun" else STATIC_PORT)
     if not given["standalone"] and (given["rdzv_endpoint"] or given["main_port"] is not None):
         if job.follows_accelerate and not given["rdzv_endpoint"]:
             port = given.setting("main_port")
@@ -80,7 +94,7 @@ def _one_node(job: Job, count: Count) -> Shape:
         main_address=address,
         main_port=port,
         # Accelerate moves off a busy port, and c10d jobs with different ids may share one.
-        spare_port=job.follows_accelerate or given["rdzv_backend"] == "c10d",
+        spare_port=not port.given or job.follows_accelerate or given["rdzv_backend"] == "c10d",
     )
 
 

@@ -2,11 +2,20 @@
 
 from collections.abc import Mapping
 
-from rankcall.config.schedulers import indexed_job, kubeflow, mpirun, slurm
+from rankcall.config.schedulers import host_lists, indexed_job, kubeflow, mpirun, node_rank, skypilot, slurm
 from rankcall.config.schedulers.allocation import Allocation
 
-# Innermost first: mpirun may run inside a Slurm job, and either inside a pod.
-_READERS = (mpirun.read, slurm.read, kubeflow.read, indexed_job.read)
+# Innermost first: mpirun or SkyPilot may run inside a Slurm job, and any of them inside a pod.
+_READERS = (
+    mpirun.read,
+    skypilot.read,
+    slurm.read,
+    host_lists.read_pbs,
+    host_lists.read_lsf,
+    kubeflow.read,
+    indexed_job.read,
+    node_rank.read,
+)
 
 
 def find_allocation(environ: Mapping[str, str]) -> Allocation | None:

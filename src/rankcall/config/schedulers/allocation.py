@@ -5,17 +5,20 @@ node rank and main address of a job that is declared to have several nodes; rank
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
 from rankcall.config.errors import conflict
 from rankcall.config.settings import Given, derived
+from rankcall.model.finding import Finding
 from rankcall.model.request import Share, UnderSrun
 from rankcall.model.setting import Setting
 from rankcall.model.words import counted
 
 PORTS = range(20000, 29000)  # Below torch's usual ports and the kernel's ephemeral ones.
+
+Start = UnderSrun | Setting[Sequence[str]]  # With srun, or over ssh on these hosts.
 
 
 class Allocation(Struct, frozen=True, kw_only=True):
@@ -31,17 +34,23 @@ class Allocation(Struct, frozen=True, kw_only=True):
     hosts: Setting[int] | None = None  # Where it differs from `launchers`.
     host_rank: Setting[int] | None = None
     share: Share | None = None
-    srun: Callable[[int], UnderSrun] | None = None  # Starts this many nodes.
+    start: Callable[[int], Start] | None = None  # In a batch script: how this many nodes are started.
+    starter: str = ""  # What a user puts in front of a command to have it run on each of those nodes.
+    is_mpi: bool = False
+    nodes_or_ranks: Setting[int] | None = None  # A size that the platform gives without saying which it counts.
+    left_out: Finding | None = None  # A warning for a job that does not use all that the scheduler gave it.
 
     def spans(self, nodes: int) -> bool:
         """Whether the scheduler started the launchers of a job of this size."""
         return self.node_rank is not None and (self.launchers is None or self.launchers.value == nodes)
 
 
-def follow(allocation: Allocation | None, given: Given, *, own_command: bool) -> tuple[Share | None, UnderSrun | None]:
+def follow(allocation: Allocation | None, given: Given, *, own_command: bool) -> tuple[Share | None, Start | None]:
     """Puts the scheduler's values into `given`, where they apply."""
     if allocation is None or given["standalone"]:
         return None, None
+    if own_command and allocation.left_out and given["nodes"] == 1 and not given.commanded("nodes"):
+        given.warn(allocation.left_out)
     if own_command and _may_grow(allocation, given):
         return _grow(allocation, given)
     nodes = given.setting("nodes")
@@ -65,17 +74,17 @@ def _may_grow(allocation: Allocation, given: Given) -> bool:
         return False
     nodes = given.commanded("nodes")
     if given.commanded("node_rank") or given["rdzv_endpoint"]:
-        return not nodes and allocation.srun is None and allocation.share is None
+        return not nodes and allocation.start is None and allocation.share is None
     if nodes is None:
         return True
-    if allocation.srun:
+    if allocation.start:
         return bool(1 < nodes.value <= allocation.launchers.value)
     return nodes.value > 1 and nodes.value in (allocation.launchers.value, allocation.hosts and allocation.hosts.value)
 
 
-def _grow(allocation: Allocation, given: Given) -> tuple[Share | None, UnderSrun | None]:
+def _grow(allocation: Allocation, given: Given) -> tuple[Share | None, Start | None]:
     assert allocation.launchers is not None
-    nodes = (given.commanded("nodes") if allocation.srun else None) or allocation.launchers
+    nodes = (given.commanded("nodes") if allocation.start else None) or allocation.launchers
     if (world := given.commanded("world")) and world.value % nodes.value:
         summary = f"{world.origin} is {world.value}, which does not divide among {allocation.scheduler}'s {nodes}"
         fix = f"Make it a multiple of {nodes.value}, leave it out, or pass --num_machines 1 to stay on this node."
@@ -89,7 +98,7 @@ def _grow(allocation: Allocation, given: Given) -> tuple[Share | None, UnderSrun
         _one_rank_each(allocation, allocation.share, given)
     elif not world:
         given.supply("ranks", allocation.ranks)
-    return allocation.share, allocation.srun(nodes.value) if allocation.srun else None
+    return allocation.share, allocation.start(nodes.value) if allocation.start else None
 
 
 def _one_rank_each(allocation: Allocation, share: Share, given: Given) -> None:
@@ -121,8 +130,11 @@ def _refuse_size(allocation: Allocation, nodes: Setting[int]) -> None:
         return
     hosts = allocation.hosts or allocation.launchers
     summary = f"{nodes.origin} asks for {nodes.value} nodes, but {allocation.scheduler}"
-    if allocation.srun and nodes.value <= hosts.value:
-        raise conflict(f"{summary} runs this command on one only", "Put srun in front of it, or use rankcall launch.")
+    if allocation.start and nodes.value <= hosts.value:
+        raise conflict(
+            f"{summary} runs this command on one only",
+            f"Put {allocation.starter} in front of it, or use rankcall launch.",
+        )
     fix = "Ask both for the same number, or give the main address and this node's rank yourself."
     raise conflict(f"{summary} gave this command {counted(hosts.value, 'node')} ({hosts.origin})", fix)
 

@@ -1,11 +1,11 @@
-"""mpirun: Open MPI, MVAPICH, and the Hydra of MPICH and Intel MPI. None of them names rank 0's host in a variable."""
+"""mpirun: Open MPI, MVAPICH, the Hydra of MPICH and Intel MPI, and PALS. None names rank 0's host in a variable."""
 
 import os
 import sys
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.schedulers import slurm
+from rankcall.config.schedulers import host_lists, slurm
 from rankcall.config.schedulers.allocation import Allocation
 from rankcall.config.settings import derived, from_variable
 from rankcall.model.request import Share
@@ -28,7 +28,20 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
         here = from_variable(environ, values.node_count, here_name)
         if rank and size and index and here:
             return _allocation(environ, rank, size, Share(index.value, here.value))
-    return None
+    return _under_pals(environ)
+
+
+def _under_pals(environ: Mapping[str, str]) -> Allocation | None:
+    """HPE Cray's mpiexec. It gives the number of processes only with PMI; else it is taken to fill the job's hosts."""
+    rank = from_variable(environ, values.node_rank, "PALS_RANKID")
+    index = from_variable(environ, values.node_rank, "PALS_LOCAL_RANKID")
+    here = from_variable(environ, values.node_count, "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE")
+    if not (rank and index and here):
+        return None
+    size = from_variable(environ, values.node_count, "PMI_SIZE", "PALS_WORLD_SIZE")
+    if not size and (hosts := host_lists.hosts_of_job(environ)):
+        size = derived(len(hosts.value) * here.value, f"{here.origin} on each host of {hosts.origin}")
+    return _allocation(environ, rank, size, Share(index.value, here.value)) if size else None
 
 
 def _allocation(environ: Mapping[str, str], rank: Setting[int], size: Setting[int], share: Share) -> Allocation:
@@ -37,10 +50,11 @@ def _allocation(environ: Mapping[str, str], rank: Setting[int], size: Setting[in
             return stated
         if share.count == size.value:
             return derived("127.0.0.1", "all of mpirun's processes are on this host")
-        return _ask_pmix(environ) or slurm.first_of_job(environ)
+        return _ask_pmix(environ) or slurm.first_of_job(environ) or host_lists.first_of_job(environ)
 
     return Allocation(
         scheduler="mpirun",
+        is_mpi=True,
         launchers=size,
         node_rank=rank,
         main_address=main_address,

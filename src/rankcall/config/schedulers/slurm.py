@@ -3,15 +3,17 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from itertools import product
+from itertools import islice, product
 
 from rankcall.config import values
+from rankcall.config.errors import ignored
 from rankcall.config.schedulers.allocation import Allocation
 from rankcall.config.settings import from_variable
+from rankcall.config.sources import terminal
+from rankcall.model.finding import Finding
 from rankcall.model.request import Share, UnderSrun
 from rankcall.model.setting import Origin, Setting
 
-TERMINAL = "/dev/tty"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch, extern and interactive steps from here up.
 _LONGEST_NAME = 253  # As in DNS.
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
@@ -31,7 +33,9 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
         node_rank=None,
         main_address=lambda: first_of_job(environ),
         job_id=Setting(job, Origin("scheduler", "SLURM_JOB_ID")),
-        srun=lambda nodes: _srun(environ, nodes),
+        start=lambda nodes: _srun(environ, nodes),
+        starter="srun",
+        left_out=_other_components(environ),
     )
 
 
@@ -40,13 +44,8 @@ def _is_typed_in_a_shell(environ: Mapping[str, str]) -> bool:
 
     The steps that it starts inherit SLURM_PTY_PORT, but not the terminal.
     """
-    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_TASK_PID") == str(os.getpid()):
-        return False
-    try:
-        os.close(os.open(TERMINAL, os.O_RDONLY))
-    except OSError:
-        return False
-    return True
+    is_the_task = environ.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in environ and not is_the_task and terminal.foreground_group() is not None
 
 
 def _is_in_batch_script(environ: Mapping[str, str]) -> bool:
@@ -84,8 +83,30 @@ def _srun(environ: Mapping[str, str], nodes: int) -> UnderSrun:
     """One agent on each node, with all that the job holds there, whatever tasks the batch script asked for."""
     options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none", "--export=ALL"]
     # --kill-on-bad-exit would end the other agents before they have said why the job failed.
-    options += ["--kill-on-bad-exit=0", "--wait=0", "--whole"]
+    options += ["--kill-on-bad-exit=0", "--wait=0", "--whole", *_gpu_options(environ, nodes)]
     return UnderSrun([*options, "--overlap"] if "SLURM_PTY_PORT" in environ else options)
+
+
+def _gpu_options(environ: Mapping[str, str], nodes: int) -> list[str]:
+    """A step that asks for no GPUs inherits the job's --gpus-per-task, so our one task asks for those of all tasks."""
+    requests = environ.get("SLURM_GPUS_PER_TASK", "").split(",")  # Each is `COUNT` or `TYPE:COUNT`.
+    if requests == [""]:  # Slurm 23.11 and later also take --tres-per-task=gres/gpu:COUNT.
+        requests = [part for part in environ.get("SLURM_TRES_PER_TASK", "").split(",") if re.match(r"gres.gpu\b", part)]
+    each = sum(int(found[1]) for request in requests if (found := re.search(r"(?:^|[:=])(\d{1,4})$", request)))
+    tasks = from_variable(environ, _task_counts, "SLURM_TASKS_PER_NODE")
+    if not each or not tasks or environ.get("SLURM_GPUS") or environ.get("SLURM_GPUS_PER_NODE"):
+        return []
+    gpus = [count * each for count in tasks.value[:nodes]]
+    return [f"--gpus-per-node={gpus[0]}" if len(set(gpus)) == 1 else f"--gpus={sum(gpus)}"]
+
+
+def _other_components(environ: Mapping[str, str]) -> Finding | None:
+    if environ.get("SLURM_HET_SIZE", "1") == "1":
+        return None
+    summary = "this is a heterogeneous Slurm job, and rankcall uses only the nodes of its first component"
+    return ignored(
+        summary, "To use the others, start rankcall on each node with --nnodes, --node_rank and --master_addr."
+    )
 
 
 def _count(environ: Mapping[str, str], node_list: str, *counts: str) -> Setting[int] | None:
@@ -101,13 +122,19 @@ def _main_address(environ: Mapping[str, str], node_list: str) -> Setting[str] | 
     return from_variable(environ, lambda text: expand(text)[0], node_list)
 
 
+def _task_counts(text: str) -> list[int]:
+    """The tasks on each node, from a list such as `2(x3),1`."""
+    runs = re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", text)
+    counts = (int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1)))
+    if not (found := list(islice(counts, values.MAX_NODES))):
+        raise values.BadValue("is not a list of task counts", "Leave Slurm's variables as srun sets them.")
+    return found
+
+
 def _tasks_on(node: int, text: str) -> int:
-    """From a list such as `2(x3),1`."""
-    for tasks, repeats in re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", text):
-        node -= int(repeats or 1)
-        if node < 0:
-            return int(tasks)
-    raise values.BadValue("does not cover this node", "Leave Slurm's variables as srun sets them.")
+    if node >= len(counts := _task_counts(text)):
+        raise values.BadValue("does not cover this node", "Leave Slurm's variables as srun sets them.")
+    return counts[node]
 
 
 def expand(node_list: str) -> list[str]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from rankcall.config.errors import conflict, invalid, quoted, suggestion, tolerated
+from rankcall.config.errors import NeedsOriginal, conflict, invalid, quoted, suggestion, tolerated
 from rankcall.config.flags.dialects import OWN, Groups, by_name
 from rankcall.config.flags.flag import Flag
 from rankcall.config.settings import Entry, Given
@@ -72,7 +72,8 @@ def _guess(spelling: str, flags: Mapping[str, Flag], given: Given, prog: str, ab
         return flag
     known = [f"--{name}" for name in flags if len(name) > 1]
     otherwise = f"See `{prog} --help`. The script's own arguments go after the script."
-    raise invalid(f"{prog} has no flag {quoted(spelling)}", suggestion(f"--{_name(spelling)}", known, otherwise))
+    refusal = invalid(f"{prog} has no flag {quoted(spelling)}", suggestion(f"--{_name(spelling)}", known, otherwise))
+    raise NeedsOriginal(refusal, "If your release of the launcher has this flag, run it under the watchdog")
 
 
 def _next_value(spelling: str, words: list[str]) -> str:

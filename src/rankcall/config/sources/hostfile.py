@@ -7,7 +7,7 @@ from rankcall.config import values
 from rankcall.config.errors import conflict, exclusive, invalid, quoted, suggestion
 from rankcall.config.settings import parse
 from rankcall.config.sources.text_file import read_text
-from rankcall.model.request import Host
+from rankcall.model.request import MAX_RANKS_PER_NODE, Host
 from rankcall.model.setting import Origin, Setting
 
 _LINE = re.compile(r"(\S+)\s+slots\s*=\s*(\S*?)(?:[\s#,;].*)?", re.IGNORECASE)
@@ -23,7 +23,7 @@ def host_name(text: str) -> str:
 def read_hostfile(path: str) -> dict[str, Setting[int]]:
     """Each host's number of slots, in the file's order."""
     slots: dict[str, Setting[int]] = {}
-    for number, written in enumerate(read_text(path, "the hostfile").split("\n"), 1):
+    for number, written in enumerate(read_text(path, "the hostfile").splitlines(), 1):
         if not (line := written.strip()) or line.startswith("#"):
             continue
         if not (found := _LINE.fullmatch(line)):
@@ -35,7 +35,7 @@ def read_hostfile(path: str) -> dict[str, Setting[int]]:
         if len(slots) == values.MAX_NODES:
             raise invalid(f"the hostfile {path} has more than {values.MAX_NODES:,} hosts", "Check the path.")
         origin = Origin("file", "slots", path, number)
-        slots[name] = Setting(parse(values.whole(0, values.MAX_RANKS_PER_NODE), found[2], origin), origin)
+        slots[name] = Setting(parse(values.whole(0, MAX_RANKS_PER_NODE), found[2], origin), origin)
     if not any(count.value for count in slots.values()):
         raise invalid(f"the hostfile {path} names no host with a slot", "Write a line `HOST slots=N` for each host.")
     return slots

@@ -6,12 +6,10 @@ from rankcall.config.errors import invalid, quoted, suggestion
 from rankcall.model.finding import Refusal
 
 MAX_BYTES = 4 * 2**20
-# The encodings that editors save in, in order of preference. A free guess takes short Latin-1 files for Chinese.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 
 
 def read_text(path: str, what: str, most_bytes: int = MAX_BYTES) -> str:
-    """The file's text, with plain newlines. `what` names it in a refusal: "the hostfile"."""
+    """`what` names the file in a refusal: "the hostfile"."""
     from charset_normalizer import from_bytes
 
     try:
@@ -23,10 +21,9 @@ def read_text(path: str, what: str, most_bytes: int = MAX_BYTES) -> str:
         raise invalid(f"{what} {path} cannot be read: {error.strerror}", "Name a file that you may read.") from None
     if len(data) > most_bytes:
         raise invalid(f"{what} {path} is larger than the limit of {most_bytes // 1024:,} KiB", "Check the path.")
-    decoded = from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0).best()
-    if decoded is None or "\0" in (text := str(decoded)):
+    if (text := from_bytes(data).best()) is None:
         raise invalid(f"{what} {path} is not a text file", "Check the path, or save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return str(text)
 
 
 def missing(path: str, what: str) -> Refusal:

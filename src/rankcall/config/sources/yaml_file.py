@@ -108,10 +108,10 @@ def _unreadable(path: str, text: str, error: yaml.YAMLError) -> Refusal:
         line, problem = error.problem_mark.line, ", ".join(filter(None, [error.context, error.problem]))
     else:
         line, problem = text.count("\n", 0, getattr(error, "position", 0)), "it holds a control character"
-    written = "".join(text.split("\n")[line : line + 1])
+    written = "".join(text.splitlines()[line : line + 1])
     key, _, value = (part.strip("\"' \t") for part in written.partition(":"))
     shown = written.strip() and not is_secret(key, value)
-    nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+    nearby = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])
     fix = next(fix for sign, fix in _FIXES if re.search(sign, nearby, re.MULTILINE))
     return invalid(
         f"the config file {path}:{line + 1} cannot be read: {problem}",

@@ -17,7 +17,7 @@ OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "RequestTTY=no", "RemoteCommand=
 REST_OF_LINE = 0.1  # How long a line without its end is held back, so that hosts do not cut into each other's.
 LONGEST_HELD = 1 << 16
 LONGEST_MESSAGE = 1 << 24
-LEFTOVERS = 2.0  # A daemon that a rank started may hold the connection open for ever.
+LEFTOVERS = 2.0  # A daemon that a login script started may hold the connection open for ever.
 
 Show = Callable[[int, bytes], "asyncio.Future[None]"]
 

@@ -28,6 +28,7 @@ class Orders(msgspec.Struct, frozen=True):
 
     arguments: list[str]
     variables: dict[str, str]
+    expanded: list[str]  # The variables whose value names others, as `$PATH`, for the host to fill in.
     node_rank: int
     run_dir: str
 

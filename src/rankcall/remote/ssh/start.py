@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import secrets
 import signal
 from collections.abc import Callable, Iterable, Sequence
@@ -20,8 +21,10 @@ from rankcall.remote.command import move_secrets_to_variables
 from rankcall.remote.ssh import failures
 from rankcall.remote.ssh.connection import Connection
 from rankcall.remote.ssh.protocol import Orders
-from rankcall.wire.descriptors import allow_files, write_all
+from rankcall.wire.descriptors import allow_files, write_or_drop
 from rankcall.wire.handshake import TOKEN
+
+log = logging.getLogger(__name__)
 
 NOTICE_AFTER = 4.0
 TIMEOUT = 120.0  # For a login and a first import from a busy network file system.
@@ -64,7 +67,7 @@ class SshStart:
             self._screen.shutdown()
 
     def _show(self, descriptor: int, data: bytes) -> "asyncio.Future[None]":
-        return self._loop.run_in_executor(self._screen, _write, descriptor, data)
+        return self._loop.run_in_executor(self._screen, write_or_drop, descriptor, data)
 
     def _pass_on(self, number: signal.Signals) -> None:
         if self.interrupt.done() or all(each.ready.done() for each in self._connections):
@@ -124,7 +127,9 @@ class SshStart:
                 config=start.config,
                 said=[warning.summary for warning in request.warnings],
             )
-            connection.order(Orders(list(arguments), common | assignment.as_variable(), node_rank, run_dir))
+            log.debug("%s answered over ssh, and becomes node %d", host.name, node_rank)
+            variables = common | assignment.as_variable()
+            connection.order(Orders(list(arguments), variables, list(start.expanded), node_rank, run_dir))
 
     async def _follow(self) -> Outcome:
         """Waits for all agents. The first to fail has the cause; the others then only learn of it."""
@@ -168,8 +173,3 @@ def _is_loopback(address: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(address).is_loopback
     return False
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # A closed screen loses the output, and never stops the job.
-        write_all(descriptor, data)
