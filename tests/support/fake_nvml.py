@@ -39,6 +39,7 @@ def bus_id(index):
 
 
 SOURCE = r"""
+#include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
 typedef unsigned long long bytes;
@@ -87,6 +88,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Card *card, unsigned *count, Process
     *count = process != 0;
     if (!process) return 0;
     if (!found) return 7;
+    if (now(card, "process")) close(creat(FOLDER "/listed", 0600));
     *found = (Process){process, card->used};
     return 0;
 }
@@ -133,3 +135,8 @@ def change(variables, card, **values):
     for name, value in values.items():
         (draft := Path(variables["LD_LIBRARY_PATH"], "draft")).write_text(str(value))
         draft.replace(draft.with_name(f"{card}-{name}"))
+
+
+def was_listed(variables):
+    """Whether someone has asked the library about a process that `change` has put on a card."""
+    return Path(variables["LD_LIBRARY_PATH"], "listed").exists()
