@@ -1,4 +1,4 @@
-"""Asks a child process, for what could block or crash the agent."""
+"""Runs a query in a child process, where it cannot block or crash the agent."""
 
 import subprocess
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Evidence about one host, and what preflight's rules make of it."""
+"""Evidence about one host, and the results of preflight's checks."""
 
 from collections.abc import Mapping, Sequence
 from enum import Enum

@@ -39,11 +39,11 @@ class Advert(Struct, frozen=True, kw_only=True):
     others: Sequence[Endpoint] = ()  # What it would advertise if told to use each other interface.
     reason: str  # Why it chooses so, as a clause.
     variable: str = ""  # The value of its interface variable in the ranks' environment.
-    by_user: bool = False  # They chose, by that variable or in nccl.conf.
+    by_user: bool = False  # The user chose, by that variable or in nccl.conf.
 
 
 class Offer(Struct, frozen=True, kw_only=True):
-    """A node's side of the path trial."""
+    """What a node tells the main node so that its paths can be tested."""
 
     adverts: Mapping[str, Advert]  # By backend.
     addresses: Sequence[Endpoint] = ()
@@ -56,7 +56,7 @@ class Offer(Struct, frozen=True, kw_only=True):
 
 
 class Dial(Struct, frozen=True):
-    """An order to try one address of another node."""
+    """A request to try one address of another node."""
 
     node: int
     address: str

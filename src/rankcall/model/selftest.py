@@ -1,4 +1,4 @@
-"""What the ranks of `rankcall test` tell their agents, and what one start of them comes to."""
+"""What the ranks of `rankcall test` tell their agents, and the result of one start of them."""
 
 from collections.abc import Sequence
 

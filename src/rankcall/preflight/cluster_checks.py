@@ -1,4 +1,4 @@
-"""The part of preflight that takes all nodes, in three rounds: compare, dial, and dial what might do instead."""
+"""Preflight between nodes, in three rounds: compare them, try the backends' addresses, and try other addresses."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,9 +16,9 @@ from rankcall.model.hosts import Result, Traits, not_checked
 from rankcall.model.network import Dial, Dialled, Offer
 from rankcall.preflight import connectivity
 from rankcall.preflight.exchange import Exchange
-from rankcall.preflight.local_checks import LONGEST, Survey
+from rankcall.preflight.local_checks import SURVEY_TIMEOUT, Survey
 
-# Linux repeats a lost SYN after a second, so each of these outlasts a loss.
+# Linux sends a lost SYN again after a second, so one lost packet does not fail a path.
 FIRST_TIMEOUT = 2.3
 SECOND_TIMEOUT = 1.3
 SLACK = 5
@@ -40,7 +40,7 @@ class Outcomes(Struct, frozen=True):
 
 class Closing(Struct, frozen=True):
     rows: Sequence[Check]
-    addresses: Mapping[str, str] = field(default_factory=dict)  # By backend: which of its own the node is to use.
+    addresses: Mapping[str, str] = field(default_factory=dict)  # By backend, the address that the node must switch to.
 
 
 async def check_together(exchange: Exchange, survey: Survey) -> dict[str, str]:
@@ -51,13 +51,13 @@ async def check_together(exchange: Exchange, survey: Survey) -> dict[str, str]:
     # The listeners stay open until the last round has ended, since only then has every node done its dialling.
     async with connectivity.listening(endpoints if len(exchange.plan.members) > 1 else [], password) as ports:
         offer = structs.replace(offer, ports=ports, password=password, main_address=exchange.main_address)
-        orders = await exchange.round(Entry(survey.results, survey.traits, offer), judge.open, Orders, LONGEST)
+        orders = await exchange.round(Entry(survey.results, survey.traits, offer), judge.open, Orders, SURVEY_TIMEOUT)
         if orders is not None:
             outcomes = Outcomes(await connectivity.dial_all(orders.dials, FIRST_TIMEOUT))
-            orders = await exchange.round(outcomes, judge.follow_up, Orders, connectivity.LONGEST_DIAL + SLACK)
+            orders = await exchange.round(outcomes, judge.follow_up, Orders, connectivity.MAX_DIAL_TIME + SLACK)
         if orders is not None:
             outcomes = Outcomes(await connectivity.dial_all(orders.dials, SECOND_TIMEOUT))
-            closing = await exchange.round(outcomes, judge.close, Closing, connectivity.LONGEST_DIAL + SLACK)
+            closing = await exchange.round(outcomes, judge.close, Closing, connectivity.MAX_DIAL_TIME + SLACK)
     if closing is None:
         own = {**survey.results, "other nodes": not_checked("no answer from the main node")}
         table = {name: {0: result} for name, result in own.items()}

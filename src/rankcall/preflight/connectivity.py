@@ -1,7 +1,7 @@
-"""Listens where a backend would, and dials where its peers would.
+"""Tests the paths between nodes: listens at the addresses that a backend would use, and connects to its peers'.
 
-A busy CPU must never look like a broken path. So no verdict rests on a timer alone: when one runs out, the kernel is
-asked what it has got through, and a kernel connects and acknowledges without waiting for any process.
+A busy CPU must never look like a broken path. So when a timer runs out, we ask the kernel how many bytes the peer has
+acknowledged. The peer's kernel connects and acknowledges by itself, however busy its processes are.
 """
 
 import asyncio
@@ -19,11 +19,11 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from rankcall.model.network import Dial, Dialled, Endpoint, Outcome
 from rankcall.wire.background import first_of, settle
 
-PASSWORD_BYTES = 16  # The dialler says the first half, and the listener the second.
+PASSWORD_BYTES = 16  # The connecting side sends the first half, and the listener answers with the second.
 LARGE = 32 << 10  # Several packets at any Ethernet MTU, and within the window of a socket that nobody reads.
 BUSY_TIMEOUT = 8
 SIZING_TIMEOUT = 0.4  # A dial with a smaller MTU only finds a number for the fix, and must not hold the warning up.
-LONGEST_DIAL = 16  # Seconds, with all steps at their slowest.
+MAX_DIAL_TIME = 16  # Seconds, with all steps at their slowest.
 
 _HALF = PASSWORD_BYTES // 2
 _INTACT, _ALTERED = b".", b"!"

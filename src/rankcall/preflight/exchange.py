@@ -1,4 +1,4 @@
-"""How a trial talks to the same trial on the other nodes."""
+"""How preflight and `rankcall test` exchange data with the other nodes, through the main node."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
@@ -13,7 +13,7 @@ Answer = TypeVar("Answer", bound=Struct)
 
 
 class Exchange(Protocol):
-    """Every node runs the same trial code, and so calls `round` the same number of times."""
+    """Every node runs the same code, and so calls `round` the same number of times."""
 
     @property
     def plan(self) -> Plan: ...

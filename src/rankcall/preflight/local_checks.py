@@ -1,6 +1,6 @@
 """The checks that a node can make alone. Each read runs in a thread, since a mount or a driver may never answer.
 
-A one-node job on CPU is the commonest and must start at once, so what it does not need is not even imported.
+A one-node job on CPU must start at once, so the modules that it does not need are imported only when they are used.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 DISK_TIMEOUT = 4
 TIMEOUT = 16  # For the GPU driver, another Python, and a name server, which gets two tries of five seconds.
-LONGEST = 45  # The whole survey, with every read at its slowest.
+SURVEY_TIMEOUT = 45  # The whole survey, with every read at its slowest.
 
 NO_ANSWER = not_checked("it failed, or gave no answer in time")
 _AMD_DRIVER = "/dev/kfd"  # RCCL follows NCCL's rules and reads its variables.
@@ -110,7 +110,7 @@ class Survey:
         return rdma(ports, self._settings, version, has_verbs)
 
     async def _offer(self) -> Offer | None:
-        """Within one node any address will do, so there only a name that the user has given is looked at."""
+        """This node's addresses. Any address works within one node, so there we check only one that the user chose."""
         gloo = not self._alone or backends.GLOO.interface_variable in self._environ
         uses_nccl = self.uses_nccl and (not self._alone or backends.NCCL.interface_variable in self._settings)
         if not (gloo or uses_nccl):

@@ -10,7 +10,7 @@ from rankcall.preflight.local_checks import Survey
 
 
 def before_roll_call(request: Request, environ: Mapping[str, str], host: str) -> Sequence[Finding]:
-    """For a node that is kept waiting: its user may be setting debug variables, and preflight may never come."""
+    """Checks the variables at once: preflight never runs if the nodes fail to meet, which is when users set them."""
     if request.options.policy.no_preflight:
         return []
     return checklist.findings({"variables": {0: env_typos.misspelt({**environ, **request.exports})}}, [host])

@@ -1,4 +1,4 @@
-"""Names the node, the link or the GPU pair behind a failed `rankcall test`, and the ways round it."""
+"""Names the node, the link or the GPU pair behind a failed `rankcall test`, and the workarounds."""
 
 from collections.abc import Sequence, Set
 from typing import NamedTuple
@@ -94,7 +94,7 @@ def _within_nodes(bad: Sequence[Pair], run: Run, hosts: Sequence[str], setting: 
 
 
 def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
-    """`run` is a trial of pairs in which some were bad."""
+    """`run` has tried the ranks in pairs, and some pairs were bad."""
     bad, hosts = worst_pairs(run), [plan.members[node].host for node in node_of_ranks(plan)]
     worked = next((way for way in tried if way.worked), None)
     setting = worked.names if worked else set()
@@ -115,11 +115,11 @@ def bad_link(run: Run, plan: Plan, tried: Sequence[Workaround]) -> Finding:
         nodes=blame.nodes,
         ranks=blame.ranks,
         evidence=evidence,
-        fix=f"{way_round(worked)}\nThe cure: {blame.cure}" if worked else blame.cure,
+        fix=f"{describe_workaround(worked)}\nTo fix the cause: {blame.cure}" if worked else blame.cure,
     )
 
 
-def way_round(worked: Workaround) -> str:
+def describe_workaround(worked: Workaround) -> str:
     costs = words.listing([cost for name, cost in _COSTS.items() if name in worked.names])
     return f"With {worked.setting} the test passes; {costs}, at a bus bandwidth of {words.rate(worked.bus_bandwidth)}."
 
@@ -146,7 +146,7 @@ def unexplained(run: Run, cause: Finding | None, notices: Sequence[Finding]) -> 
 
 
 def _common(ways: set[tuple[int, int]]) -> list[int]:
-    """The one party to all bad paths, if there is one. A single link has two ends, and nothing tells them apart."""
+    """The end that all bad paths share, if there is one. Of a single bad link either end may be at fault."""
     shared = set.intersection(*map(set, ways))
     return sorted(shared if len(shared) == 1 else {end for way in ways for end in way})
 

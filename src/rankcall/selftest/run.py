@@ -1,4 +1,4 @@
-"""One start of the test's ranks: gives them their orders, keeps their deadlines, and gathers what they say."""
+"""One start of the test's ranks: tells them the stages, enforces the deadlines, and gathers their logs."""
 
 import asyncio
 import contextlib
@@ -61,14 +61,14 @@ class Start:
             # Pairs meet in children of the ranks, which the probe would take for ranks that come and go.
             unwatched = ["env", "-u", "RANKCALL_PROBE"] if "pairs" in self._stages else []
             command = [*unwatched, request.python.value, str(PROGRAM), name]
-            keeper = asyncio.ensure_future(self._keep_deadlines(folder))
+            deadlines = asyncio.ensure_future(self._enforce_deadlines(folder))
             try:
                 self.cause = await self._launcher.attempt(lambda seat: command, variables)
             except Refusal as refusal:
                 self.cause = refusal.finding
                 raise
             finally:
-                keeper.cancel()
+                deadlines.cancel()
                 self._show("\x1b[K")
                 self._read(folder)
                 own = {rank: [*log, *filter(None, [self._late.get(rank)])] for rank, log in self._logs.items()}
@@ -88,7 +88,7 @@ class Start:
                 lines = (folder / f"{rank}.jsonl").read_bytes().split(b"\n")[len(log) : -1]
                 log += [msgspec.json.decode(line, type=Event) for line in lines]
 
-    async def _keep_deadlines(self, folder: Path) -> None:
+    async def _enforce_deadlines(self, folder: Path) -> None:
         began = time.monotonic()
         while not self._late:
             await asyncio.sleep(POLL)
@@ -102,7 +102,7 @@ class Start:
             for rank, stage in current.items():
                 if reason := self._overdue(rank, stage, rank in gone, began):
                     self._late[rank] = Event(time.monotonic(), stage, reason=reason, late=True)
-        # The coordinator now looks at all ranks, weighs what it sees, and stops them.
+        # The coordinator now looks at all ranks, finds the cause, and stops them.
         self._session.send(Failing(self._session.attempt, min(self._late)))
         await first_of(self._session.over, timeout=self._launcher.request.shutdown_timeout + GATHERING)
         if not self._session.over.done():

@@ -1,4 +1,4 @@
-"""The work of `rankcall test`: the stages; after a failure, the search for a bad pair and for a way round it."""
+"""The work of `rankcall test`: the stages; after a failure, the search for a bad pair and for a workaround."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +27,7 @@ INCONCLUSIVE = {
 
 
 class SelfTest:
-    """Every node takes the same steps, since each rests only on what all of them have been told."""
+    """Every node takes the same steps, because each step depends only on results that all nodes have received."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._plan = launcher, launcher.session.plan
@@ -101,10 +101,12 @@ class SelfTest:
                 finding.noting(f"Stage '{stage.name}' failed: {stage.reason}.") if (stage := first.failure) else finding
             )
         worked = next((way for way in self._tried if way.worked), None)
-        return cause.noting("Every pair of ranks works by itself.", *([bad_links.way_round(worked)] if worked else []))
+        return cause.noting(
+            "Every pair of ranks works by itself.", *([bad_links.describe_workaround(worked)] if worked else [])
+        )
 
     async def _retry(self, between_nodes: bool | None) -> None:
-        """Tries the known ways round until one works. `between_nodes` is None where the place is unknown."""
+        """Tries the known workarounds until one works. `between_nodes` is None where the place is unknown."""
         launcher, first = self._launcher, self._first.run
         ways: list[Mapping[str, str]] = list(bad_links.WITHIN_NODE) if first.on_gpus and not between_nodes else []
         if between_nodes is not False and len(self._plan.members) > 1:

@@ -24,7 +24,7 @@ def trial(job, fault, speed=lambda source, target: 1e10):
 
 
 @pytest.mark.fires("gpu-p2p-broken")
-def test_the_test_that_lied_names_the_gpu_pair_and_the_way_round():
+def test_the_test_that_lied_names_the_gpu_pair_and_the_workaround():
     job = plan(1, 4)
     run = trial(job, lambda *way: Event(damaged=way) if set(way) == {1, 2} else None)
     cause = bad_link(run, job, [Workaround("NCCL_P2P_DISABLE=1", True, 8e9)])

@@ -1,4 +1,4 @@
-"""A node's NVIDIA GPUs, through NVML in a child process, since a sick driver blocks its caller for good."""
+"""A node's NVIDIA GPUs, through NVML in a child process, since a faulty driver can block its caller for ever."""
 
 import functools
 import os

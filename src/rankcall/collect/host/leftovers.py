@@ -56,7 +56,7 @@ def _processes() -> Iterator[tuple[int, tuple[str, int]]]:
 
 def _is_our_rank(pid: int) -> bool:
     try:
-        # Another network namespace is another container: it holds none of our ports, and is not ours to judge.
+        # Another network namespace is another container: it holds none of our ports, and belongs to some other job.
         if os.stat(f"/proc/{pid}").st_uid != os.getuid() or not os.path.samefile(f"/proc/{pid}/ns/net", _OWN_NETWORK):
             return False
     except OSError:

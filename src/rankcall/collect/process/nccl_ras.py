@@ -8,7 +8,7 @@ import psutil
 
 DEFAULT_PORT = 28028
 TIMEOUT = 4.0  # Seconds. NCCL is told to wait one for ranks that do not answer.
-LONGEST_REPORT = 1 << 20
+MAX_REPORT_BYTES = 1 << 20
 MAX_LINES = 3
 
 
@@ -22,7 +22,7 @@ def complaints(pids: Collection[int], environ: Mapping[str, str]) -> list[str]:
         with socket.create_connection(address, TIMEOUT) as connection:
             connection.sendall(b"timeout 1\nstatus\n")
             with connection.makefile("rb") as answer:
-                return parse(answer.read(LONGEST_REPORT).decode(errors="replace"))
+                return parse(answer.read(MAX_REPORT_BYTES).decode(errors="replace"))
     except (OSError, psutil.Error):
         return []
 

@@ -1,4 +1,4 @@
-"""Folds every node's results into the findings and the table of the whole job."""
+"""Merges the nodes' results into the findings and the table of the whole job."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
@@ -19,7 +19,7 @@ Table = Mapping[str, Mapping[int, Result]]  # By check and node.
 
 
 def fails_check(finding: Finding) -> bool:
-    """Whether the job cannot run as it is set up. A launch still goes ahead: the script may know better."""
+    """Whether the job cannot run as it is set up. A launch still goes ahead, since the script may change that."""
     certain = finding.certainty is Certainty.PROVEN and finding.severity is not Severity.NOTE
     return is_broken_path(finding) or (certain and finding.code in (Code.GPU_UNAVAILABLE, Code.GPU_DUPLICATE))
 
@@ -31,7 +31,7 @@ def findings(table: Table, hosts: Sequence[str]) -> list[Finding]:
     for results in table.values():
         for node, result in results.items():
             for finding in result.findings:
-                if finding.nodes:  # The main node made it, and it stands in several results.
+                if finding.nodes:  # The main node made it, and put it in several nodes' results.
                     whole[id(finding)] = finding
                 else:
                     shared.setdefault(finding.key, []).append((hosts[node], finding))
@@ -61,9 +61,9 @@ def rows(table: Table, hosts: Sequence[str], ignored: Collection[Code]) -> list[
 def _verdict(
     result: Result, ignored: Collection[Code]
 ) -> tuple[Literal["passed", "warning", "failed", "not checked"], str]:
-    heeded = [finding for finding in result.findings if finding.code not in ignored]
+    not_ignored = [finding for finding in result.findings if finding.code not in ignored]
     detail = "; ".join(finding.summary for finding in result.findings[:3]) or result.detail
-    if any(map(fails_check, heeded)):
+    if any(map(fails_check, not_ignored)):
         return "failed", detail
     if not result.checked:
         return "not checked", result.detail

@@ -41,7 +41,7 @@ class Comparison:
         self._traits, self._hosts, self._flag_names = dict(sorted(traits.items())), hosts, flag_names
 
     def results(self) -> dict[str, dict[int, Result]]:
-        """By check and node. A finding stands in the results of the nodes that it blames."""
+        """By check and node. A finding is listed in the result of each node that it blames."""
         checks: dict[str, tuple[Iterator[tuple[Finding, list[int]]], Callable[[Traits], str]]] = {
             "versions": (self._versions(), lambda t: ", ".join(map(" ".join, (t.versions or {}).items()))),
             "program": (self._program(), lambda traits: traits.program and f"digest {traits.program}"),

@@ -1,4 +1,4 @@
-"""Variables that were meant to do something and do not. A name that resembles nothing is left alone."""
+"""Variables that have no effect because they are misspelt or retired. An unknown name is not reported."""
 
 import re
 from collections.abc import Iterable
@@ -62,7 +62,7 @@ def _judge(name: str) -> Finding | None:
         # People put torch's prefix before NCCL's own names too.
         if _within(typed, real, 1 if len(real) < 18 else 2) or typed == f"TORCH_{real}":
             closest = next((other for other in COMMON if _within(typed, other, 1)), real)
-            summary, fix = f"{name}, a near miss of {closest}, is set", f"Rename it to {closest}."
+            summary, fix = f"{name}, which looks like a misspelling of {closest}, is set", f"Rename it to {closest}."
             return risk(Code.ENV_TYPO, summary, [], fix, likely=True)
     return None
 

@@ -11,7 +11,7 @@ from rankcall.model.hosts import SMALL_SHM, Leftover, Limits, Lock, Result, Spac
 
 ENOUGH_LOCKED = 1 << 30
 SPARE_FILES = 256  # For the interpreter, the loader's workers and the data.
-LONGEST_BUILD = 600  # Seconds for which another host may be the holder of a lock on a shared disk.
+MAX_BUILD_TIME = 600  # Seconds for which another host may be the holder of a lock on a shared disk.
 
 
 def risk(code: Code, summary: str, evidence: Sequence[str], fix: str, *, likely: bool = False) -> Finding:
@@ -71,11 +71,11 @@ def locked_memory(limits: Limits, uses_rdma: bool) -> Result:
 
 def stale_state(locks: Sequence[Lock], leftovers: Sequence[Leftover] | None) -> Result:
     findings = []
-    if stale := [lock for lock in locks if not lock.shared or lock.age > LONGEST_BUILD][: words.MAX_ITEMS]:
+    if stale := [lock for lock in locks if not lock.shared or lock.age > MAX_BUILD_TIME][: words.MAX_ITEMS]:
         evidence = [
             f"{lock.path} is {words.duration(max(lock.age, 1))} old, and no process holds it." for lock in stale
         ]
-        evidence.append("A rank that loads that extension will wait for the lock to go, without a word.")
+        evidence.append("A rank that loads that extension will wait silently until the lock is removed.")
         fix = f"If no build is running: `rm {shlex.join(lock.path for lock in stale)}`"
         findings.append(risk(Code.STALE_STATE, "an earlier build left its lock", evidence, fix, likely=True))
     if leftovers:

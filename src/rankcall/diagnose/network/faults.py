@@ -1,4 +1,4 @@
-"""Turns the paths that failed into findings, each with something to paste."""
+"""Turns the paths that failed into findings, each with a command that fixes it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,8 @@ _OUTCOMES = {
     "large-lost": "small packets pass and large ones vanish",
     "altered": "a large message arrived with other bytes",
 }
-_DIALS_ONE_WAY = "Gloo dials such a pair the other way, so this job may get by."
-_PROBES_MTU = "With tcp_mtu_probing on, each connection turns to smaller packets after a pause, so this job may get by."
+_DIALS_ONE_WAY = "Gloo connects this pair in the other direction, so the job may still work."
+_PROBES_MTU = "With tcp_mtu_probing on, TCP switches to smaller packets after a pause, so the job may still work."
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Fault:
 
 
 class PathVerdict:
-    """Results by backend and node, and the repairs that they count on."""
+    """The findings about the paths, the repairs to make, and each node's result once they are made."""
 
     def __init__(self, paths: PathMap, members: Sequence[Member]) -> None:
         self._paths, self._members = paths, members
@@ -99,7 +99,7 @@ class PathVerdict:
         for failure in paths.failures(backend):
             code = self._classify(backend, failure)
             yield code, _Fault(backend, failure, paths.is_needed(backend, failure))
-            # The right interface may be broken as well, and then both need mending.
+            # The right interface may be broken as well, and then both need a fix.
             control = self._nodes.control(failure.target)
             if code is Code.WRONG_INTERFACE and control and control != failure.endpoint:
                 outcome = paths.outcome(failure.source, failure.target, control)
@@ -194,12 +194,14 @@ class PathVerdict:
             self._blamed.setdefault(culprit, []).append(finding)
 
     def _to_blame(self, failures: Sequence[Failure]) -> list[int]:
-        """Nodes that nobody reaches; then those that reach nobody; then the far end of what is left."""
+        """The nodes that no peer reaches, those that reach no peer, and the targets of the remaining failures."""
         pairs, peers = {(failure.source, failure.target) for failure in failures}, self._paths.peers
-        deaf = {node for node, count in Counter(target for _, target in pairs).items() if count == len(peers[node])}
-        rest = {(source, target) for source, target in pairs if target not in deaf}
-        mute = {source for source, _ in rest if all((source, peer) in pairs for peer in peers[source])}
-        return sorted(deaf | mute | {target for source, target in rest if source not in mute})
+        unreached = {
+            node for node, count in Counter(target for _, target in pairs).items() if count == len(peers[node])
+        }
+        rest = {(source, target) for source, target in pairs if target not in unreached}
+        cut_off = {source for source, _ in rest if all((source, peer) in pairs for peer in peers[source])}
+        return sorted(unreached | cut_off | {target for source, target in rest if source not in cut_off})
 
     def _pairs(self, first: Failure, failures: Sequence[Failure]) -> str:
         pairs = {(failure.source, failure.target) for failure in failures}

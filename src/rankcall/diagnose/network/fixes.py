@@ -1,4 +1,4 @@
-"""The commands that mend a broken path, with the job's own names and addresses filled in."""
+"""The commands that fix a broken path, with the job's own names and addresses filled in."""
 
 import ipaddress
 import shlex

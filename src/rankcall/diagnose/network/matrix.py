@@ -1,4 +1,4 @@
-"""The main node's picture of the paths: what to dial, what came of it, and which interfaces would do instead."""
+"""The main node's table of paths: which to try, how each try ended, and which other interfaces work."""
 
 import ipaddress
 import math
@@ -23,7 +23,7 @@ class Failure:
 
 
 def peers(index: int, count: int) -> list[int]:
-    """Whom a node dials. Whoever it dials dials it too, and the neighbours alone link the whole job."""
+    """The nodes that a node connects to. The relation is mutual, and includes the neighbours, which form a ring."""
     steps = range(1, count) if count <= ALL_PAIRS_UP_TO else (1, math.isqrt(count), count // 2)
     return sorted({(index + sign * step) % count for step in steps for sign in (1, -1)})
 
@@ -98,7 +98,7 @@ class PathMap:
         return len({advert.chosen[0].family for advert in self.adverts[backend].values() if advert.chosen}) > 1
 
     def is_needed(self, backend: str, failure: Failure) -> bool:
-        """Whether a job on this backend cannot get by with this failure."""
+        """Whether a job on this backend cannot work despite this failure."""
         if failure.outcome == "large-lost":
             return not (self.offers[failure.source].probes_mtu and self.offers[failure.target].probes_mtu)
         own = self.adverts[backend][failure.source].chosen
@@ -108,9 +108,9 @@ class PathMap:
         return _packed(own[0]) >= _packed(failure.endpoint)
 
     def repairs(self, backend: str) -> dict[int, Endpoint]:
-        """New interfaces that make every tried path of a backend work, or none: half a repair could do harm."""
+        """New interfaces that make every tried path of a backend work, or none, since half a repair could do harm."""
         adverts, failures = self.adverts[backend], self.failures(backend)
-        # A node that only dials can live with an address that is useless to others, but not in the next job.
+        # Repair an unusable address even if this job would not use it: the next job may order its nodes otherwise.
         useless = any(f.outcome in ("local", "unreachable") or self.is_needed(backend, f) for f in failures)
         sampled = len(self.offers) > ALL_PAIRS_UP_TO
         if not (useless or (failures and sampled) or self.mixes_families(backend)):

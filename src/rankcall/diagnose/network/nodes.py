@@ -1,4 +1,4 @@
-"""The nodes of a path trial, set beside what the roll call knows of them."""
+"""Each node's own addresses, compared with the address by which the roll call knows it."""
 
 import ipaddress
 from collections.abc import Iterable, Sequence

@@ -12,7 +12,7 @@ from .context import Context, Skipped
 
 ELEMENTS = 1 << 17  # Half a megabyte: many packets, and soon done on a slow link.
 LARGEST = {"cpu": 16 << 20, "cuda": 256 << 20}
-LONGEST_POINT = 0.25  # Seconds; the sweep ends at the first size that takes longer.
+MAX_POINT_TIME = 0.25  # Seconds; the sweep ends at the first size that takes longer.
 
 
 def _piece(context: Context) -> int:
@@ -147,7 +147,7 @@ def sweep(context: Context) -> str:
         zeros = torch.zeros(size // 4, device=context.device)
         seconds = _slowest(context, zeros, max(1, min(20, int(0.02 / first))))
         context.tell(point=[size, seconds])
-        if seconds > LONGEST_POINT:
+        if seconds > MAX_POINT_TIME:
             break
         size *= 4
     return "all_reduce"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 
 class Skipped(Exception):
-    """The stage does not apply. Every rank comes to the same view without communicating."""
+    """The stage does not apply. Every rank decides so without communicating."""
 
 
 class Corrupted(Exception):
@@ -34,7 +34,7 @@ class Context:
         os.write(self._log, (json.dumps({**event, "at": time.monotonic()}) + "\n").encode())
 
     def take_device(self) -> None:
-        """A job that asks for GPUs and finds none must fail here: a pass on CPU would be a lie."""
+        """A job that asks for GPUs and finds none must fail here: a pass on CPU would say nothing about it."""
         wanted, model, uuid = self.orders["device"], "", ""
         if wanted == "gpu" or (wanted == "any" and torch.cuda.is_available()):
             torch.cuda.init()  # type: ignore[no-untyped-call]

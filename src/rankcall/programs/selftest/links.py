@@ -16,7 +16,7 @@ from .context import Context, Skipped
 
 SIZES = {"cpu": (1 << 16, 1 << 18, 1 << 20, 1 << 22), "cuda": (1 << 16, 1 << 20, 1 << 23, 1 << 26)}
 REPEATS = 5  # The best counts: a busy host makes some transfers slow, a slow link makes all of them so.
-LONGEST_TRANSFER = 0.1  # Seconds; no larger size follows one that takes longer.
+MAX_TRANSFER_TIME = 0.1  # Seconds; no larger size follows one that takes longer.
 
 
 def in_one_group(context: Context) -> str:
@@ -99,7 +99,7 @@ def _send(context: Context, other: int) -> float:
             dist.recv(reply, other)
             context.settle()
             times.append(time.perf_counter() - began)
-            is_enough = len(times) > 1 and min(times) > LONGEST_TRANSFER
+            is_enough = len(times) > 1 and min(times) > MAX_TRANSFER_TIME
             dist.send(context.blank(1) + int(is_enough), other)
             if is_enough:
                 break

@@ -1,4 +1,4 @@
-"""One rank's course through the stages."""
+"""Runs the stages on one rank."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .context import Context, Corrupted, Skipped
 
 
 def start(context: Context) -> str:
-    if context.orders["agent_store"]:  # Once every rank has imported torch, a short deadline is fair.
+    if context.orders["agent_store"]:  # Once every rank has imported torch, the agent can set a short deadline.
         links.meet(links.open_store("start", 1800), context.world)
     context.take_device()
     # The agent keeps the deadlines, so that it can look at the ranks while they still wait.
