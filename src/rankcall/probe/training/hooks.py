@@ -1,0 +1,109 @@
+"""Where the training checks hear from torch: optimizer steps, backward passes, loaders, DDP and the loss scaler."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Callable
+
+from .. import state
+from .checks import Checks
+from .traffic import Recorded
+
+Wrap = Callable[[Any], Any]
+
+_checks: Checks | None = None
+# A forked child keeps its parent's checks for good: freeing their CUDA tensors and events there would abort it.
+_inherited: list[Checks] = []
+
+
+def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callable[[Any], None], log: Recorded) -> None:
+    """`replace` wraps an attribute of torch, and `hide` keeps torch.compile from taking up a code object."""
+    compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
+    if compiling is None:  # Before torch 2.3 a hook cannot tell that it is being traced.
+        return
+
+    def current() -> Checks:
+        global _checks
+        if _checks is None:
+            _checks = Checks(torch, log, hide)
+        return _checks
+
+    # torch.compile traces into each of these. It must find nothing there, or it would guard on our counters.
+
+    def before_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
+        if not compiling():
+            current().hear(Checks.before_step, optimizer, sys._getframe(1))
+
+    def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
+        if not compiling():
+            current().hear(Checks.after_step, optimizer, sys._getframe(1))
+
+    def before(event: Callable[..., None]) -> Wrap:
+        def wrap(original: Any) -> Any:
+            def wrapper(*arguments: Any, **keywords: Any) -> Any:
+                if not compiling():
+                    current().hear(event, arguments, keywords, sys._getframe(1))
+                return original(*arguments, **keywords)
+
+            return wrapper
+
+        return wrap
+
+    def after(event: Callable[..., None]) -> Wrap:
+        def wrap(original: Any) -> Any:
+            def wrapper(iterator: Any) -> Any:
+                if compiling():
+                    return original(iterator)
+                try:
+                    item = original(iterator)
+                except StopIteration:
+                    current().hear(Checks.exhausted, iterator)
+                    raise
+                current().hear(event, iterator, item)
+                return item
+
+            return wrapper
+
+        return wrap
+
+    os.register_at_fork(after_in_child=_start_afresh)
+    optimizers, iterator = sys.modules["torch.optim.optimizer"], torch.utils.data.dataloader._BaseDataLoaderIter
+    ddp = torch.nn.parallel.DistributedDataParallel
+    # These return before the long work begins, so no frame of ours stands below a model's forward or backward pass.
+    replace(torch.autograd, "_make_grads", before(Checks.backward))
+    replace(ddp, "_pre_forward", before(Checks.forward))
+    replace(ddp, "_ddp_init_helper", before(Checks.wrapping))
+    replace(torch.nn.Module, "load_state_dict", before(Checks.loading))
+    replace(torch.optim.Optimizer, "load_state_dict", before(Checks.loading))
+    replace(torch.amp.GradScaler, "update", before(Checks.scaling))
+    replace(iterator, "_next_index", after(Checks.dealt))
+    replace(iterator, "__next__", after(Checks.fetched))
+    hide(before_step.__code__)
+    hide(after_step.__code__)
+    optimizers.register_optimizer_step_pre_hook(before_step)
+    optimizers.register_optimizer_step_post_hook(after_step)
+
+
+def _start_afresh() -> None:
+    global _checks
+    if _checks is not None:
+        _inherited.append(_checks)
+    _checks = None
+
+
+def steps() -> int:
+    """How many training steps this process has taken. Optimizers that take turns count as one."""
+    return _checks.steps if _checks else 0
+
+
+def take() -> list[dict[str, Any]]:
+    """The samples that are ready. It touches neither torch nor a GPU, so any thread may call it."""
+    return _checks.outbox.take() if _checks else []
+
+
+def flush(failed: bool) -> list[dict[str, Any]]:
+    """The last samples, as the process ends. After a failure it starts no new work on a GPU."""
+    if _checks is not None:
+        state.contained(_checks.finish, failed)
+    return take()
