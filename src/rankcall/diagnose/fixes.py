@@ -1,4 +1,4 @@
-"""Fixes that are the same whether a risk is seen beforehand or a rank has died of it."""
+"""Fixes that are the same whether a cause is seen by preflight, in a live job or in a log."""
 
 SHM = (
     "Docker: `--shm-size=8g` or `--ipc=host`. Kubernetes: mount an emptyDir with `medium: Memory` at /dev/shm. "
@@ -20,3 +20,24 @@ ONE_NETWORK = (
     "hostNetwork), or join the hosts by a VPN and name its interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
 )
 CORRUPTION = "Do not train on this path. Check its adapters, cables, switches and memory, and offloads (`ethtool -K`)."
+SAME_MODEL = (
+    "Build the same model on every rank. Look for a size, a type, a frozen layer or a checkpoint that depends on the "
+    "rank or on its share of the data, such as a vocabulary or a count of labels."
+)
+HOST_MEMORY = (
+    "Use fewer loader workers or ranks on a node, load the model on one rank only or in shards, or raise the limit "
+    "(Docker `--memory`, Slurm `--mem`, Kubernetes `limits.memory`)."
+)
+ANOTHER_PORT = "Choose another port on every node (--main_process_port, --master_port), or end what holds this one."
+RDMA = (
+    "Set NCCL_IB_HCA, and on RoCE NCCL_IB_GID_INDEX, to an adapter and a GID that the nodes share, with equal MTUs: "
+    "`rankcall check` lists them. NCCL_IB_DISABLE=1 trains over TCP meanwhile, more slowly."
+)
+TRY_THE_LINKS = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
+CHECK_THE_NODES = "Run `rankcall check` with the job's flags on every node: it checks their settings, hosts and paths."
+OPEN_THE_PORTS = f"Allow all TCP ports between the nodes. {CHECK_THE_NODES}"
+NO_P2P = f"{TRY_THE_LINKS} NCCL_P2P_DISABLE=1 gets round a broken pair, more slowly."
+
+
+def choose_interface(variable: str) -> str:
+    return f"Set {variable} on every node to the interface that the nodes share; `ip -brief address` lists them."

@@ -1,7 +1,8 @@
-"""Tells a rank that failed by itself from one that only felt another's failure."""
+"""Tells a rank that failed by itself from a bystander, whose error only followed from another rank's."""
 
 import re
 
+from rankcall.model.failures import Raised
 from rankcall.model.ranks import RankView
 
 # Gloo (tcp/pair.cc), torch's store (c10d/Utils.hpp) and NCCL (misc/socket.cc) on losing a peer.
@@ -12,22 +13,30 @@ _PEER_GONE = re.compile(
     r"|Application timeout caused pair closure|socketStartConnect|Software caused connection abort",
     re.IGNORECASE,
 )
-# Gloo (tcp/unbound_buffer.cc), torch's store and ProcessGroupNCCL's watchdog.
+# Gloo (tcp/unbound_buffer.cc), torch's store, ProcessGroupNCCL's watchdog and its monitor, and ProcessGroupNCCL2.
 _TIMEOUT = re.compile(
     r"Timed out waiting \d+ ?ms|Watchdog caught collective operation timeout|wait timeout after|Socket Timeout"
     r"|client socket has timed out|Timed out after \d+ seconds waiting for clients|failed to pass monitoredBarrier"
     r"|Timed out initializing process group|Connect timeout|Connection timed out|timed out in call to wait"
-    r"|watchdog got stuck|collective timeout|(?:Read|Write) timeout",
+    r"|watchdog got stuck|Heartbeat monitor timed out|collective timeout|(?:Read|Write) timeout"
+    r"|Operation timed out after \d+ ?ms",
     re.IGNORECASE,
 )
-# The same words from a download or a database are the rank's own failure.
-_FROM_TORCH = re.compile(r"gloo|nccl|c10d|TCPStore|torch[./]distributed|torch/nn/parallel|\bDist\w*Error", re.I)
+# A download or a database fails with the same words, so they count only where torch.distributed raised them. An error
+# from C++ may have any Python line innermost, such as `work.wait()`, and gives its origin in its type or its message.
+_RAISED_IN_PYTHON = re.compile(r"(?:^|/)torch/(?:distributed/(?!checkpoint/)|nn/parallel/)")
+_RAISED_IN_CPP = re.compile(
+    r"\bDist(?:Backend|Network|Store)?Error\b|gloo/(?:transport|common)/|\b(?:ProcessGroup\w+|TCPStore)\.cpp|\[c10d\]"
+    r"|\bNCCL (?:error|communicator|WARN|operation)|\bnccl[A-Z]\w+Error\b|WorkNCCL\(|Gloo connectFullMesh"
+    r"|ProcessGroupNCCL's watchdog|watchdog thread terminated|Application timeout caused pair closure"
+    r"|failed to pass monitoredBarrier"
+)
 
 
 def said(view: RankView) -> str:
     """All that a rank said as it failed."""
-    raised = [f"{view.raised.type}: {view.raised.message}", *view.raised.causes] if view.raised else []
-    return "\n".join([*raised, *view.last_words])
+    reason = [view.abort.reason] if view.abort and view.abort.reason else []
+    return "\n".join([*_lines(view.raised), *view.last_words, *reason])
 
 
 def has_failed(view: RankView) -> bool:
@@ -35,9 +44,17 @@ def has_failed(view: RankView) -> bool:
     return view.ending.failed and not view.ending.ours if view.ending else view.raised is not None
 
 
+def status_may_yet_come(view: RankView) -> bool:
+    """Whether a rank that seems to leave without an error may still exit with one.
+
+    `sys.exit` tells its status at once, but `raise SystemExit(3)` looks like the script's end until the rank is gone.
+    """
+    return view.leaving and not view.ending and (view.status_unseen or not view.stack)
+
+
 def is_timeout(view: RankView) -> bool:
     """Whether a rank gave up waiting for others."""
-    return _torch_said(_TIMEOUT, view)
+    return bool(view.abort and view.abort.timeout) or _torch_said(_TIMEOUT, view)
 
 
 def is_bystander(view: RankView) -> bool:
@@ -45,7 +62,15 @@ def is_bystander(view: RankView) -> bool:
     return _torch_said(_PEER_GONE, view) or is_timeout(view)
 
 
+def raised_by_torch_distributed(view: RankView) -> bool:
+    """Whether a rank's error comes from a backend, from the store, or from torch.distributed's own code."""
+    innermost = view.raised.stack[0].file if view.raised and view.raised.stack else ""
+    return bool(view.abort or _RAISED_IN_PYTHON.search(innermost) or _RAISED_IN_CPP.search(said(view)))
+
+
 def _torch_said(pattern: re.Pattern[str], view: RankView) -> bool:
-    text = said(view)
-    innermost = [frame.file for frame in view.raised.stack[:2]] if view.raised else []
-    return bool(pattern.search(text) and _FROM_TORCH.search("\n".join([text, *innermost])))
+    return bool(pattern.search(said(view))) and raised_by_torch_distributed(view)
+
+
+def _lines(raised: Raised | None) -> list[str]:
+    return [str(raised), *raised.causes] if raised else []

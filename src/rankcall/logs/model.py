@@ -23,7 +23,7 @@ SETTINGS = {
 
 
 class Kind(Enum):
-    """The kinds of message that are recognised. `collect.logs.patterns` has the wording and the fields of each."""
+    """The kinds of message that are recognised. `parse.patterns` has the wording and the fields of each."""
 
     # Signs of life
     PROGRESS = auto()
@@ -44,10 +44,11 @@ class Kind(Enum):
     SUMMARY = auto()
     SUMMARY_ROW = auto()
     SIGNALLED = auto()
+    UNRESPONSIVE = auto()
+    EXIT_BARRIER = auto()
     RENDEZVOUS_LOST = auto()
     SSH_FAILED = auto()
     BAD_SETTING = auto()
-    SETTINGS_CLASH = auto()
     # Schedulers, shells and the kernel
     TASK_ENDED = auto()
     CANCELLED = auto()
@@ -68,7 +69,6 @@ class Kind(Enum):
     GLOO_DIAL_FAILED = auto()
     GLOO_TIMEOUT = auto()
     FAMILIES_DIFFER = auto()
-    NO_INTERFACE = auto()
     PEER_GONE = auto()
     # NCCL
     NCCL_ADDRESS = auto()
@@ -84,14 +84,11 @@ class Kind(Enum):
     NCCL_FAILED = auto()
     RDMA_FAILED = auto()
     RDMA_EVENT = auto()
-    P2P_FAILED = auto()
     # torch's watchdog and checks
     WORK = auto()
     WORK_COUNTS = auto()
     WATCHDOG_STUCK = auto()
-    FINGERPRINTS_DIFFER = auto()
     RANKS_ABSENT = auto()
-    LOADER_TIMEOUT = auto()
     # The host
     LAST_WORDS = auto()
     GPU_FAULT = auto()

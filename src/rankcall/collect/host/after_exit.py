@@ -5,8 +5,8 @@ import re
 import time
 
 from rankcall.collect.host.resources import read, space
-from rankcall.model import words
-from rankcall.model.hosts import SMALL_SHM, Clue
+from rankcall.model.failures import Clue, ClueKind
+from rankcall.model.hosts import SMALL_SHM
 
 # By the controllers on a line of /proc/self/cgroup: where that hierarchy is mounted, and its file with `oom_kill N`.
 _COUNTERS = {"memory": ("/sys/fs/cgroup/memory", "memory.oom_control"), "": ("/sys/fs/cgroup", "memory.events")}
@@ -23,19 +23,18 @@ class ExitDiagnostics:
         self._counter = _own_counter() or _MACHINE
         self._kills = _oom_kills(self._counter)
 
-    def clues(self, pid: int) -> list[str]:
-        """Sentences for `Ending.clues`, each starting with a `Clue`."""
+    def clues(self, pid: int) -> list[Clue]:
+        """What may explain the death of this process."""
         return [*self._memory(pid), *_shared_memory(), *_disk()]
 
-    def _memory(self, pid: int) -> list[str]:
+    def _memory(self, pid: int) -> list[Clue]:
         if not (kills := _oom_kills(self._counter) - self._kills):
             return []
         folder = os.path.dirname(self._counter)
         limits = [int(text) for name in _LIMITS if (text := read(f"{folder}/{name}")).isdigit()]
-        where = "on this host" if self._counter == _MACHINE else "in the job's cgroup"
-        where += "".join(f", which may use {words.size(limit)}" for limit in limits if limit < _NO_LIMIT)
-        clue = Clue.OOM_VICTIM if pid in _victims_since(self._began) else Clue.OOM_NEARBY
-        return [clue.saying(f"{words.counted(kills, 'kill')} {where}")]
+        kind = ClueKind.OOM_VICTIM if pid in _victims_since(self._began) else ClueKind.OOM_NEARBY
+        limit = next((limit for limit in limits if limit < _NO_LIMIT), 0)
+        return [Clue(kind, "" if self._counter == _MACHINE else folder, total=limit, kills=kills)]
 
 
 def _own_counter() -> str | None:
@@ -67,14 +66,13 @@ def _victims_since(began: float) -> set[int]:
     return victims
 
 
-def _shared_memory() -> list[str]:
+def _shared_memory() -> list[Clue]:
     if not (room := space("/dev/shm")):
         return []
-    clue = Clue.SHM_SHORT if room.free < SMALL_SHM else Clue.SHM_ROOMY
-    return [clue.saying(f"{words.size(room.free)} of {words.size(room.total)} free")]
+    return [Clue(ClueKind.SHM_SHORT if room.free < SMALL_SHM else ClueKind.SHM_ROOMY, room.path, room.free, room.total)]
 
 
-def _disk() -> list[str]:
+def _disk() -> list[Clue]:
     rooms = [space(folder) for folder in (".", os.environ.get("TMPDIR") or "/tmp")]
     full = [room for room in rooms if room and room.is_full]
-    return [Clue.DISK_SHORT.saying(f"{os.path.abspath(r.path)} has {words.size(r.free)} free") for r in full[:1]]
+    return [Clue(ClueKind.DISK_SHORT, os.path.abspath(room.path), room.free, room.total) for room in full[:1]]

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from rankcall.diagnose.locations import locations
-from rankcall.diagnose.secondary_failures import said
-from rankcall.model import words
-from rankcall.model.codes import Code
-from rankcall.model.failures import Raised
-from rankcall.model.finding import Certainty, Finding
-from rankcall.model.ranks import RankView
+from msgspec import structs
 
-LONGEST_HEADLINE = 200
-MAX_MESSAGE_LINES = 6
+from rankcall.diagnose import fixes, remedies
+from rankcall.diagnose.crash import wording
+from rankcall.diagnose.guesses import MISMATCH, likely, proven
+from rankcall.diagnose.remedies import Remedy
+from rankcall.diagnose.secondary_failures import said
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+from rankcall.model.ranks import JobSnapshot, RankView
 
 # Signals that a process brings upon itself. Any other was sent to it.
 _FAULTS = {
@@ -25,9 +25,17 @@ _FAULTS = {
     "SIGSYS": "a forbidden system call",
 }
 _SENDERS = {
+    "SIGKILL": "The usual sender is the kernel, when the host or the container is out of memory: `dmesg -T` shows its "
+    f"kills. {fixes.HOST_MEMORY}",
     "SIGPIPE": "It wrote to a pipe whose reader had gone. Keep the reader of the job's output running.",
     "SIGXCPU": "It used up its CPU time. Raise `ulimit -t`.",
     "SIGXFSZ": "It wrote a file beyond the size limit. Raise `ulimit -f`.",
+}
+_OTHER_SENDER = "Find what sent the signal: a user, the scheduler or another program."
+# CUDA reports a kernel's error at some later call, whichever that happens to be.
+_REPORTED_LATE = {
+    Remedy.INDEX_OUT_OF_RANGE: "hit a device-side assert: a check failed inside a GPU kernel",
+    Remedy.ASYNCHRONOUS_CUDA: "had a GPU kernel fail",
 }
 _DECODES_COLLECTIVE = {
     "_tensor_to_object", "all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list",
@@ -47,31 +55,25 @@ def manner(view: RankView) -> object:
     return view.ending and (view.ending.signal, view.ending.status)
 
 
-def own_failure(views: Sequence[RankView]) -> Finding:
+def own_failure(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
     """The finding for ranks that failed in one `manner`."""
-    first = views[0]
-    ranks, hosts = sorted(view.rank for view in views), list(dict.fromkeys(view.host for view in views if view.host))
-    ranks = [rank for rank in ranks if rank >= 0]  # A log may not show which rank spoke.
-    who = (words.ranks(ranks) if ranks else "a rank") + (f" on {words.listing(hosts, 3)}" if hosts else "")
-    places = locations((view, view.raised.stack if view.raised else view.stack) for view in views)
-    if first.raised and got_garbage(first):
-        return Finding(
-            code=Code.DATA_CORRUPTED,
-            certainty=Certainty.LIKELY,
-            summary=f"{who} received garbage from a collective",
-            locations=places,
-            evidence=[_headline(first.raised), "Nothing shows that the ranks were out of step."],
-            fix="Run `rankcall test` with the same flags: it verifies every payload and names a bad link or GPU pair.",
-        )
+    first, who = views[0], wording.who(views)
     if first.raised and first.raised.type.endswith(".ModelMismatchError"):  # Our Accelerator raises it on every rank.
-        summary, *evidence = first.raised.message.splitlines() or ["`prepare` got different models"]
-        fix = evidence.pop() if evidence else "Build the same model on every rank."
-        return Finding(code=Code.MODEL_MISMATCH, summary=summary, locations=places, evidence=evidence, fix=fix)
-    code, what, fix = _describe(first, "that line" if places else "the rank's own output above", len(views) > 1)
-    evidence = [*(_details(first.raised) if first.raised else []), *first.last_words]
-    return Finding(
-        code=code, summary=f"{who} {what}", nodes=hosts, ranks=ranks, locations=places, evidence=evidence, fix=fix
-    )
+        summary = "`prepare` got different models on different ranks"
+        found = proven(Code.MODEL_MISMATCH, summary, *first.raised.message.splitlines(), fix=fixes.SAME_MODEL)
+        return _blaming_nobody(found, views, snapshot)
+    advice = remedies.for_error(said(first), views, snapshot)
+    if advice and advice.remedy in _REPORTED_LATE:
+        doubt = "The kernel was started earlier: the error only came to light here, so this line may be innocent."
+        found = proven(Code.RANK_CRASHED, f"{who} {_REPORTED_LATE[advice.remedy]}", *wording.quoted(first), fix="")
+        found = wording.blaming(found, views, snapshot)
+        places = [structs.replace(place, role="reported at") for place in found.locations]
+        found = structs.replace(found.noting(doubt) if places else found, locations=places)
+    else:
+        code, what, fix = _describe(first, len(views) > 1)
+        found = Finding(code=code, summary=f"{who} {what}", evidence=wording.quoted(first, True), fix=fix)
+        found = wording.blaming(found, views, snapshot)
+    return remedies.advised(found, advice)
 
 
 def got_garbage(view: RankView) -> bool:
@@ -80,30 +82,37 @@ def got_garbage(view: RankView) -> bool:
     return bool(decoding and _GARBAGE.search(said(view)))
 
 
-def _describe(view: RankView, clue: str, several: bool) -> tuple[Code, str, str]:
+def garbage(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
+    found = likely(
+        Code.DATA_CORRUPTED,
+        f"{wording.who(views)} received garbage from a collective",
+        *wording.quoted(views[0])[:1],
+        "Nothing shows that the ranks were out of step.",
+        causes=[(Code.DATA_CORRUPTED, "a link or a GPU pair alters data"), MISMATCH],
+        fix="Run `rankcall test` with the same flags: it verifies every payload and names a bad link or GPU pair.",
+    )
+    return _blaming_nobody(found, views, snapshot)
+
+
+def _blaming_nobody(found: Finding, views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
+    return structs.replace(found, locations=wording.blaming(found, views, snapshot).locations)
+
+
+def _describe(view: RankView, several: bool) -> tuple[Code, str, str]:
     signal, status = (view.ending.signal, view.ending.status) if view.ending else ("", None)
-    was = "were" if several else "was"
     if view.raised and view.raised.type == "KeyboardInterrupt":
         signal = "SIGINT"
     elif view.raised:
-        return Code.RANK_CRASHED, f"raised {_headline(view.raised)}", f"Mend the error, starting from {clue}."
+        fix = "This is an error in the program, and not in how the ranks were started or connected: see its message."
+        return Code.RANK_CRASHED, f"raised {wording.headline(view.raised)}", fix
     if signal in _FAULTS:
-        fix = f"Native code failed. Start from {clue}, and check that compiled packages match this torch and CPU."
+        fix = (
+            "Native code failed. Check that compiled packages match this torch and this CPU. If no line is shown, "
+            "PYTHONFAULTHANDLER=1 prints it next time."
+        )
         return Code.RANK_CRASHED, f"crashed with {_FAULTS[signal]} ({signal})", fix
     if signal:
-        fix = "Find what sent the signal: a user, the scheduler or a memory limit. `dmesg -T` shows the kernel's kills."
-        return Code.RANK_KILLED, f"{was} killed by {signal}, which rankcall did not send", _SENDERS.get(signal, fix)
+        what = f"{'were' if several else 'was'} killed from outside, by {signal}"
+        return Code.RANK_KILLED, what, _SENDERS.get(signal, _OTHER_SENDER)
     what = f"exited with status {status}" if status else "failed"
-    return Code.RANK_CRASHED, what, f"The program chose to stop. Find its reason, starting from {clue}."
-
-
-def _headline(raised: Raised) -> str:
-    first = raised.message.strip().partition("\n")[0]
-    first = first if len(first) <= LONGEST_HEADLINE else first[:LONGEST_HEADLINE] + "..."
-    return f"{raised.type}: {first}" if first else raised.type
-
-
-def _details(raised: Raised) -> list[str]:
-    """The end of a long message, which is where a loader worker's traceback puts its own error."""
-    rest = [line for line in raised.message.strip().splitlines()[1:] if line.strip()]
-    return [*rest[-MAX_MESSAGE_LINES:], *(f"Caused by {cause}" for cause in raised.causes)]
+    return Code.RANK_CRASHED, what, "The program chose to stop. Its reason should be in the rank's own output."

@@ -1,18 +1,21 @@
-"""Weighs a failed job: one cause, however many ranks fell with it."""
+"""Finds the one cause of a failed job, however many ranks fell with it."""
 
 from collections.abc import Sequence
 
-from rankcall.diagnose.crash import host_causes
-from rankcall.diagnose.crash.exceptions import got_garbage, manner, own_failure
+from rankcall.diagnose import fixes
+from rankcall.diagnose.crash import out_of_step, own_fault, transport
 from rankcall.diagnose.hang import rules
+from rankcall.diagnose.host import hardware_faults
 from rankcall.diagnose.locations import locations
 from rankcall.diagnose.network import in_use
-from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
+from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said, status_may_yet_come
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.failures import Ending
 from rankcall.model.finding import Certainty, Finding, Severity
-from rankcall.model.ranks import JobSnapshot, RankView
+from rankcall.model.ranks import UNKNOWN_RANK, JobSnapshot, RankView
+
+_WENT_MISSING = (Code.RANK_LEFT_EARLY, Code.RANK_STUCK, Code.RANK_BUSY)
 
 
 def root_cause(snapshot: JobSnapshot, order: Sequence[int] = ()) -> Finding:
@@ -20,39 +23,51 @@ def root_cause(snapshot: JobSnapshot, order: Sequence[int] = ()) -> Finding:
     position = {rank: index for index, rank in enumerate(order)}
     failed = sorted(filter(has_failed, snapshot.ranks), key=lambda view: position.get(view.rank, len(position)))
     bystanders = [view for view in failed if is_bystander(view)]
-    felt_it = {view.rank for view in bystanders if view.rank >= 0}
     culprits = [view for view in failed if not is_bystander(view)]
     cause = (
-        rules.explain_failure(snapshot)
-        or _own_fault(culprits, snapshot)
+        _between_ranks(snapshot, failed)
+        or own_fault.cause(culprits, snapshot)
         or _broken_path(bystanders, snapshot)
         or _lost_node(snapshot)
         or _vanished(bystanders, snapshot)
+        or own_fault.on_its_way_out([view for view in snapshot.ranks if _has_left_its_groups(view)], snapshot)
+        or transport.cause(bystanders, snapshot)
+        or (None if any(view.groups for view in snapshot.ranks) else out_of_step.stood_apart(snapshot))
         or _unknown(bystanders, snapshot)
     )
-    if cause.code is not Code.CAUSE_UNKNOWN and (others := felt_it - set(cause.ranks)):
+    cause = hardware_faults.explain(cause, snapshot)
+    others = {view.rank for view in bystanders} - {UNKNOWN_RANK, *cause.ranks}
+    if cause.code is not Code.CAUSE_UNKNOWN and others:
         cause = cause.noting(f"{words.counted(len(others), 'rank')} then failed as a result ({words.ranks(others)}).")
     return cause.at(Severity.ERROR)
 
 
 def awaits_status(cause: Finding, snapshot: JobSnapshot) -> bool:
-    """Whether a rank that seems to have left early may yet exit with an error, as after `raise SystemExit(3)`."""
-    if cause.code is not Code.RANK_LEFT_EARLY:
-        return False
-    accused = set(cause.ranks)
-    return any(view.rank in accused and view.leaving and not view.ending for view in snapshot.ranks)
+    """Whether an exit status that is still to come may overturn this cause."""
+    if cause.code in transport.CODES and cause.certainty is Certainty.LIKELY and not cause.paths:
+        # A connection is also refused when its rank has just died.
+        return any(map(is_bystander, snapshot.ranks)) and not all(view.ending for view in snapshot.ranks)
+    accused = set(cause.ranks) if cause.code is Code.RANK_LEFT_EARLY else set()
+    return any(view.rank in accused and status_may_yet_come(view) for view in snapshot.ranks)
 
 
-def _own_fault(culprits: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None:
-    if not culprits:
-        return None
-    first = manner(culprits[0])
-    alike = [view for view in culprits if manner(view) == first]
-    # A garbled length looks like a lack of memory.
-    cause = (None if got_garbage(alike[0]) else host_causes.host_cause(alike[0], snapshot)) or own_failure(alike)
-    if rest := [view.rank for view in culprits if manner(view) != first and view.rank >= 0]:
-        return cause.noting(f"Failed later, in another way: {words.ranks(rest)}.")
-    return cause
+def _between_ranks(snapshot: JobSnapshot, failed: Sequence[RankView]) -> Finding | None:
+    """The cause if the errors only follow from a hang, or from ranks that were out of step."""
+    cause = rules.explain_failure(snapshot)
+    if cause is None or cause.code is Code.MODEL_MISMATCH:
+        return out_of_step.impossible_count(failed) or cause or out_of_step.reported(failed, snapshot)
+    if cause.code not in _WENT_MISSING:
+        return cause
+    missing = set(cause.ranks)
+    return (
+        out_of_step.reported(failed, snapshot)
+        or own_fault.on_its_way_out([view for view in snapshot.ranks if view.rank in missing], snapshot)
+        or cause
+    )
+
+
+def _has_left_its_groups(view: RankView) -> bool:
+    return bool(view.handling and not has_failed(view) and view.groups and all(side.closed for side in view.groups))
 
 
 def _broken_path(bystanders: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None:
@@ -109,10 +124,10 @@ def _unknown(bystanders: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
             *map(_quote, bystanders[:1]),
             *(f"Earlier warning: {suspect.summary}" for suspect in snapshot.suspects[-3:]),
         ],
-        fix="Run `rankcall test` with the same flags: it tries each link and names one that fails.",
+        fix=fixes.TRY_THE_LINKS,
     )
 
 
 def _quote(view: RankView) -> str:
-    who = f"Rank {view.rank}" if view.rank >= 0 else "A rank"
-    return f"{who} failed with {said(view).splitlines()[0][:300]}"
+    error = said(view).partition("\n")[0][:300] or "a timeout"
+    return f"{words.ranks([view.rank]).capitalize()} failed with {error}"

@@ -8,28 +8,28 @@ import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import cast
 
-import charset_normalizer
+import webencodings  # type: ignore[import-untyped]
 from msgspec import structs
 
 from rankcall.logs.model import ParsedLog
 from rankcall.logs.parse import recorder_dumps
-from rankcall.logs.parse.reader import Reader
+from rankcall.logs.parse.reader import BLOCK, Reader
 from rankcall.model import words
 from rankcall.model.calls import GroupView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
 
-SAMPLE = 64 * 1024  # Bytes from which a file's kind and encoding are told.
 MAX_FILES = 50_000
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 # In a folder, source code and configs would show messages that nothing printed. Dumps end in their rank.
 _WORTH_READING = re.compile(
     r"(?:\.(?:log|out|err|txt|stdout|stderr|[oe]?\d+)|^[^.]+|\d\.(?:json|pkl|pickle))(?:\.gz)?$"
 )
+_CONTROL_BYTES = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]")  # A tenth of a checkpoint's bytes, and none of a log's.
 _SKIPPED_FOLDERS = re.compile(r"\..|__pycache__$|site-packages$|node_modules$")
 
 
@@ -53,7 +53,7 @@ def read(names: Sequence[str]) -> Material:
     for name, named in files.values():
         try:
             with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
-                _read_one("stdin" if name == "-" else name, file, reader, material)
+                _read_one("stdin" if name == "-" else name, cast(io.BufferedReader, file), reader, material)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             cuts.append(f"{name} is a damaged or unfinished gzip file: only its start was read.")
         except (OSError, NotALog, recorder_dumps.BadDump) as error:
@@ -97,31 +97,23 @@ def _earlier_attempts(folders: Sequence[str]) -> list[str]:
     return sorted(attempts, key=lambda folder: int(folder.removeprefix("attempt_")))[:-1]
 
 
-def _read_one(name: str, file: BinaryIO, reader: Reader, material: Material) -> None:
-    start = file.read(SAMPLE)
-    stream = io.BufferedReader(_Rewound(start, file))
-    if start.startswith(b"\x1f\x8b"):
-        unpacked = _Unpacked(fileobj=stream)
-        start = unpacked.read(SAMPLE)
-        stream = io.BufferedReader(_Rewound(start, unpacked))
-    else:
-        unpacked = None
+def _read_one(name: str, file: io.BufferedReader, reader: Reader, material: Material) -> None:
+    unpacked = _Unpacked(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else None
+    stream = unpacked or file
+    start = stream.read(BLOCK)
     if recorder_dumps.is_pickle(start) or recorder_dumps.is_json_dump(start):
         if (rank := recorder_dumps.rank_in_name(name)) is None:
             raise recorder_dumps.BadDump("a recorder dump's name must end in its rank, as in nccl_trace_rank_3")
-        material.recorded.setdefault(rank, []).extend(recorder_dumps.groups(stream.read(recorder_dumps.LARGEST + 1)))
+        material.recorded.setdefault(rank, []).extend(
+            recorder_dumps.groups(start + stream.read(recorder_dumps.LARGEST))
+        )
+    elif len(_CONTROL_BYTES.findall(start)) > len(start) / 20:
+        raise NotALog("it is not text")
     else:
-        text = io.TextIOWrapper(stream, _encoding(start), errors="replace", newline="\n")
+        text, _ = webencodings.iter_decode(chain([start], iter(lambda: stream.read(BLOCK), b"")), "utf-8")
         reader.read(os.fsencode(name).decode(errors="replace"), text)
     if unpacked and unpacked.damage:
         raise unpacked.damage
-
-
-def _encoding(start: bytes) -> str:
-    best = charset_normalizer.from_bytes(start, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    if best is None and b"\0" in start.strip(b"\0")[:1024]:
-        raise NotALog("it is not text")
-    return best.encoding if best and best.encoding.startswith(("utf_16", "utf_32")) else "utf_8"
 
 
 class _Unpacked(gzip.GzipFile):
@@ -137,18 +129,3 @@ class _Unpacked(gzip.GzipFile):
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             self.damage = error
         return data
-
-
-class _Rewound(io.RawIOBase):
-    """A stream with the bytes that were taken from it put back, since a pipe cannot seek."""
-
-    def __init__(self, taken: bytes, rest: BinaryIO | gzip.GzipFile) -> None:
-        self._taken, self._rest = io.BytesIO(taken), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._taken.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

@@ -7,6 +7,8 @@ alone. So an anchor must be rare in ordinary output. Every repetition is bounded
 import re
 from dataclasses import dataclass
 
+from rankcall.diagnose.crash import host_causes, transport
+from rankcall.diagnose.host.xids import XIDS
 from rankcall.logs.model import SETTINGS, Kind
 
 
@@ -34,6 +36,8 @@ def row(kind: Kind, anchors: str, regex: str = "") -> Pattern:
     return Pattern(kind, tuple(anchors.split("|")), re.compile(regex))
 
 
+# A remapped row (63) and corrected errors (92) end no job.
+_FAULT_XIDS = "|".join(str(number) for number, xid in XIDS.items() if xid.is_hardware and number not in (63, 92))
 _SETTING_NAMES = "|".join(name for names in SETTINGS.values() for name in names)
 
 # fmt: off
@@ -53,6 +57,9 @@ _LAUNCHERS = [
     row(Kind.SUMMARY_ROW, "(pid: ", r"^\s*exitcode {0,2}: (?P<status><INT>) \(pid: (?P<pid><N>)\)"),
     row(Kind.SIGNALLED, "death signal", r"Received (?:Signals\.)?(?P<signal>\w{1,9}) death signal"),
     row(Kind.SIGNALLED, "got signal: ", r"Process <N> got signal: (?P<signal><N>)"),
+    row(Kind.UNRESPONSIVE, "Unable to shutdown process",
+        r"Unable to shutdown process (?P<pid><N>) via (?:Signals\.)?(?P<signal>\w{1,9})"),
+    row(Kind.EXIT_BARRIER, "Error waiting on exit barrier"),
     row(Kind.RENDEZVOUS_LOST, "failed to send a keep-alive heartbeat|The connection to the C10d store has failed"),
     row(Kind.RENDEZVOUS_TIMEOUT, "RendezvousTimeoutError", r"RendezvousTimeoutError(?:$|:)"),
     row(Kind.FINISHED, "worker group successfully finished|Local worker group finished (WorkerState.SUCCEEDED"),
@@ -85,25 +92,10 @@ _LAUNCHERS = [
     row(Kind.COMMAND_FAILED, "CalledProcessError: ",
         r"CalledProcessError: Command .{0,4000}?"
         r"(?:exit status (?P<status><N>)|died with <Signals\.(?P<signal>\w{3,12}))"),
-    # Settings that Accelerate, DeepSpeed, Transformers or torch refuse
-    row(Kind.SETTINGS_CLASH, "DeepSpeed config values that mismatch|Check batch related parameters. train_batch_size"
-        "|When using `deepspeed_config_file`, the following|You can only use one of `--cpu`"
-        "|Less than two GPU ids were configured|Cannot specify num_nodes/gpus with include"
-        "|You need to use at least 2 processes to use|bfloat16 and fp16 modes cannot be simultaneously"
-        "|cannot be set to `fp16` when `bf16`|cannot be set to `bf16` when `fp16`"
-        "|DeepSpeed Zero-3 is not compatible with|You cannot specify an optimizer in the config file and"
-        "|You cannot specify a scheduler in the config file and|in Lightning, but the number of"
-        "|in your SLURM bash script, but this variable is not supported"),
     # srun says the same of a job that has ended, of busy nodes and of a controller that is down.
     row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources",
         r"^srun: error: Unable to <...>(?:More processors requested|Requested node configuration|: Memory "
         r"|Job violates|[Ii]nvalid(?! job id))"),
-    row(Kind.BAD_SETTING, "had unknown keys (|Hostfile contains a bad entry|Hostfile contains multiple entries"
-        "|Hostfile is empty or not formatted|' not found in hostfile|Num nodes is >1 but no extra nodes"
-        "|Unknown mixed_precision mode|Unknown dynamo backend|The passed configuration file `"
-        "|The port number of the rendezvous endpoint|The hostname of the rendezvous endpoint"
-        "|Unsupported nproc_per_node value|Port could not be topology to integer value"),
-    row(Kind.BAD_SETTING, "expected, but not set", r"environment variable \w{1,40} expected, but not set"),
     row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments",
         r"^(?:torchrun|deepspeed|accelerate<...>): error: |error: unrecognized arguments: --local[-_]rank"),
 ]
@@ -122,7 +114,9 @@ _SCHEDULERS = [
     row(Kind.KERNEL_KILL, "ut of memory: Kill", r"ut of memory: Kill(?:ed)? process (?P<pid><N>)"),
     row(Kind.SHELL_SAW_SIGNAL, "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction",
         r"(?:^|: line <N>: +<N> )(?P<how>Killed|Segmentation fault|Bus error|Aborted|Illegal instruction)"
-        r"(?:$| +\(core dumped\)|  )"),
+        r"(?:$| +\(core dumped\)|  )"
+        r"(?: {0,40}(?:\w{1,60}=\S{0,200} ){0,20}(?:nohup |\S{0,200}/)?"
+        r"(?P<launcher>torchrun|accelerate|deepspeed|python[\d.]{0,5} -m torch\.distributed\.\w{1,9}) )?"),
 ]
 
 # torch/csrc/distributed/c10d/socket.cpp and TCPStore.cpp
@@ -136,6 +130,8 @@ _STORE = [
         r"(?P<family>IPv[46] )?network addresses of \((?P<address>.{0,253}?), (?P<port><N>)\) cannot be"),
     row(Kind.DIAL_FAILED, "while trying to connect to (|to any network address of (",
         r"client socket has <...> \((?P<address>.{0,253}?), (?P<port><N>)\)"),
+    row(Kind.DIAL_FAILED, "while trying to connect to ",
+        r"client socket has <...> connect to (?P<address><HOST>):(?P<port><N>)"),
     row(Kind.DIAL_FAILED, "connect() timed out.", r"connect\(\) timed out\.(?: Original timeout|$)"),
     row(Kind.CLIENTS_MISSING, "waiting for clients", r"waiting for clients\. (?P<joined><N>)/(?P<wanted><N>) clients"),
     row(Kind.KEYS_MISSING, "wait timeout after", r"wait timeout after <N>ms, keys: (?P<keys>.{0,300})"),
@@ -149,14 +145,11 @@ _STORE = [
 _GLOO = [
     row(Kind.GLOO_LOOPBACK, "Using the loopback address as fallback"),
     row(Kind.GLOO_DIAL_FAILED, "Gloo connectFullMesh failed|] connect [|timed out connecting: |] Connect timeout",
-        r"(?:connectFullMesh failed|\] connect|timed out connecting|\] Connect timeout)"
-        r"(?:<...>(?:remote=|connect |timeout |^|(?<= ))\[(?P<address>[\da-f.:]{3,45})\]:)?"),
-    row(Kind.GLOO_DIAL_FAILED, "failed to connect, willRetry=0",
-        r"local=\[(?P<local>[\da-f.:]{3,45})\]<...>remote=\[(?P<address>[\da-f.:]{3,45})\]"),
+        transport.GLOO_DIAL),
+    row(Kind.GLOO_DIAL_FAILED, "failed to connect, willRetry=0", transport.GLOO_RETRIED),
     row(Kind.GLOO_TIMEOUT, "operation to complete|Application timeout caused pair closure",
         r"Timed out waiting (?P<ms><N>)ms for (?:send|recv) operation|Application timeout caused pair closure"),
     row(Kind.FAMILIES_DIFFER, "ss1.ss_family == ss2.ss_family"),
-    row(Kind.NO_INTERFACE, "Unable to find address for", r"Unable to find address for:? (?P<name><WORD>)"),
     row(Kind.PEER_GONE, "Connection closed by peer|Read error [|Connection closed by remote peer",
         r"(?:closed by peer|Read error) \[(?P<peer>[\da-f.:]{3,45})\]"
         r"|closed by remote peer(?: (?P<peer2>[\w.:-]{1,253}))?"),
@@ -178,24 +171,17 @@ _NCCL = [
     row(Kind.NCCL_RANK_TWICE, "ranks has already checked in"),
     row(Kind.NCCL_ROUTE, " via P2P/| via SHM/| via direct shared memory| via NET/",
         r" via (?P<route>P2P|SHM|direct shared memory|NET/[A-Za-z]{1,20})"),
-    row(Kind.NO_INTERFACE, "no socket interface found|NET/Socket : no interface found"),
-    row(Kind.NCCL_DIAL_FAILED, "onnect to ",
-        r"(?:socket\w{1,20}: |Net : |WARN )[Cc]onnect to (?P<address>[\w.:%-]{1,80})<(?P<port><N>)> "
-        r"(?:failed : (?P<why>[A-Za-z ]{1,60})|returned (?P<why2>[A-Za-z ]{1,60}), exceeded)"),
-    row(Kind.NCCL_DIAL_FAILED, "Connect: exceeded ", r"socket\w{1,9}Connect: exceeded (?P<why>retries|timeouts)"),
+    row(Kind.NCCL_DIAL_FAILED, "onnect to ", transport.NCCL_DIAL),
+    row(Kind.NCCL_DIAL_FAILED, "Connect: exceeded ", r"[Ss]ocket\w{1,9}Connect: exceeded (?P<why>retries|timeouts)"),
     row(Kind.NCCL_TRUNCATED, "message truncated : receiving|collective mismatch error"),
     row(Kind.NCCL_FAILED, "NCCL error", r"NCCL error(?: in)?: "),
-    row(Kind.RDMA_FAILED, "Got completion ",
-        r"Got completion (?:from peer (?P<peer>[\w.:%-]{1,80})<<N>> )?with "
-        r"(?:error |status=(?:\w{1,40}\()?)(?P<status><N>)"),
+    row(Kind.RDMA_FAILED, "Got completion |NET/OFI Request ", transport.RDMA_COMPLETION),
     row(Kind.RDMA_FAILED, "Call to ibv_modify_qp failed|Attempted to connect incompatible devices"),
     row(Kind.RDMA_EVENT, "async fatal event|Got async event : local access violation"
         "|Got async event : local catastrophic|Got async event : port error|Got async error event: port error"),
-    row(Kind.P2P_FAILED, "P2P is disabled between NVLINK connected GPUs|failed to open CUDA IPC handle"
-        "|peer access is not supported between these two devices|failed to peer with device"),
 ]
 
-# ProcessGroupNCCL.cpp from 1.10 on, ProcessGroupWrapper.cpp, reducer.cpp, and the checks of Accelerate and ZeRO-3
+# ProcessGroupNCCL.cpp from 1.10 on, and monitored_barrier
 _CHECKS = [
     row(Kind.WORK, "WorkNCCL(",
         r"(?:\[Rank (?P<rank><N>)\] )?(?P<what>Watchdog caught collective operation timeout|Collective|Work):? "
@@ -206,35 +192,32 @@ _CHECKS = [
         r"(?:(?:at (?:NCCL )?work|sequence id): (?P<seq><N>)<...>)?[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued><INT>)"
         r"(?:, last completed (?:NCCL )?work: (?P<completed><INT>))?"),
     row(Kind.WATCHDOG_STUCK, "watchdog got stuck for|Heartbeat monitor timed out!"),
-    row(Kind.FINGERPRINTS_DIFFER, "Detected mismatch between collectives on ranks",
-        r"Detected mismatch between collectives on ranks"
-        r"(?:\. Rank (?P<rank><N>) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?P<own>.{0,600}?)"
-        r"(?:, but Rank (?P<other><N>) is running collective: CollectiveFingerPrint\((?P<theirs>.{0,600})|$))?"),
-    row(Kind.FINGERPRINTS_DIFFER, "Cannot apply desired operation due to shape mismatches"
-        "|disagreement between rank0 and rank|Detected a disagreement on list"
-        "|The ranks do not agree on this collective"),
     row(Kind.RANKS_ABSENT, "failed to pass monitoredBarrier",
         r"Ranks? (?P<ranks>\d[\d, ]{0,400}) failed to pass monitoredBarrier"),
     row(Kind.RANKS_ABSENT, "retrieving ncclUniqueId from",
         r"\[(?P<waiter><N>)\] is setting up NCCL communicator and retrieving ncclUniqueId from \[(?P<ranks>0)\]"
         r"<...>got error: (?:Socket Timeout|wait timeout)"),
-    row(Kind.LOADER_TIMEOUT, "DataLoader timed out after"),
 ]
 
 _REST = [
     # Fatal messages outside any traceback. Which fault each is, is for the rules of a live job to say.
-    row(Kind.LAST_WORDS, "what():", r"what\(\): +\S"),
+    row(Kind.LAST_WORDS, "what():", r"what\(\): +(?:\[(?:PG <...>)?Rank (?P<rank><N>)\])?"),
+    row(Kind.LAST_WORDS, "watchdog thread terminated with exception",
+        r"(?:Rank (?P<rank><N>)\] )?(?:NCCL|Process group) watchdog thread terminated with exception"),
     row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
         "|terminate called after throwing"),
     row(Kind.LAST_WORDS, "NCCL WARN ",
         r"NCCL WARN (?:Error while creating shared memory|Error: failed to extend|Call to (?:posix_fallocate|ibv_reg_mr"
-        r"|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc)"),
-    # The driver's kernel messages for a double-bit or uncontained ECC error, NVLink, a lost bus and a hung GSP.
-    row(Kind.GPU_FAULT, "NVRM: Xid", r"NVRM: Xid \(<WORD>\): (?P<xid>48|74|79|95|119|120),"),
+        r"|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc|Failed to bind NVLink"
+        rf"|Bootstrap : no socket interface found|{host_causes.P2P_REFUSED})"),
+    row(Kind.GPU_FAULT, "NVRM: Xid", rf"NVRM: Xid \(<WORD>\): (?P<xid>{_FAULT_XIDS}),"),
     # torch/utils/cpp_extension.py prints the first line, takes the build lock, and only then prints another.
     row(Kind.EXTENSION_WANTED, "as PyTorch extensions root", r"Using (?P<folder>.{1,400}?) as PyTorch extensions root"),
     row(Kind.EXTENSION_MOVED, "Loading extension module|Building extension module|Emitting ninja build file"
         "|No modifications detected for re-loaded"),
+    # What Transformers, Accelerate and DeepSpeed print as they begin work that may hold up the other ranks.
+    row(Kind.CHORE, "Saving model checkpoint|Saving current state to|***** Running Evaluation"
+        "|***** Running Prediction"),
     row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"),
 ]
 # fmt: on
@@ -248,8 +231,5 @@ PROGRESS = re.compile(
     r"|(?<!job )(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
 )
 VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")
-CHORE = re.compile(
-    r"(?i)\b(?:tokeniz|preprocess|sav|download|upload|evaluat|validat|compil|generat)ing\b(?!.*\d%\|)|running eval"
-)
 MENTION = re.compile(r"(?i:\brank)[ =:_]{0,2}(?P<rank>\d{1,6})\b(?:(?: of |/)(?P<world>\d{1,6})\b)?")
 HOST = re.compile(r"\bhost(?:name)?[ =:]{1,3}(?P<host>[a-z][\w.-]{0,62}\d)\b|^(?P<host2>[\w.-]{1,253}):\d+:\d+ \[")

@@ -5,19 +5,18 @@ multi-string search finds the lines that hold an anchor, and only those and the 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import TextIO
 
 from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
 
 from rankcall.logs.model import Kind, Match, ParsedLog, Place
 from rankcall.logs.parse import tracebacks
 from rankcall.logs.parse.lines import printed_lines
-from rankcall.logs.parse.patterns import CHORE, HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
+from rankcall.logs.parse.patterns import HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
 from rankcall.logs.parse.prefixes import Prefixes
 
-BLOCK = 256 * 1024  # Characters. The first block and the last two are read line by line.
+BLOCK = 256 * 1024  # Bytes. The first block of a file and the last three are read line by line.
 AFTER_STACK = 16 * 1024  # Characters read after the start of a stack in the middle of a file.
 FLOOD = 4 * 1024 * 1024  # Characters that one anchor may have read in the middles of files.
 MAX_OF_A_KIND = 20_000
@@ -42,12 +41,14 @@ class Reader:
         self._stacks = tracebacks.Stacks()
         self._spent: Counter[str] = Counter()
         self._ends: dict[str, int] = {}
+        self._owed = 0  # Bytes of the next block that a stack begun in this one may reach into.
         self._cuts: dict[str, None] = {}
         self._watch([*_ANCHORS, *tracebacks.ANCHORS])
 
-    def read(self, name: str, stream: TextIO) -> None:
+    def read(self, name: str, pieces: Iterable[str]) -> None:
         prefixes, number = Prefixes(name), 1
-        for block, whole in _blocks(stream):
+        self._owed = AFTER_STACK
+        for block, whole in _blocks(pieces):
             for first, text in [(number, block)] if whole else self._near_anchors(block, number):
                 for line_number, line in printed_lines(text, first, unwrap=whole):
                     self._take(*prefixes.split(line_number, line))
@@ -68,10 +69,12 @@ class Reader:
     def _near_anchors(self, block: str, number: int) -> Iterator[tuple[int, str]]:
         """The runs of whole lines that hold anchors, each with the number of its first line."""
         data = block.encode(errors="replace")
-        runs: list[list[int]] = []
+        runs = [[0, data.find(b"\n", self._owed) + 1 or len(data)]] if self._owed > 0 else []
+        self._owed = 0
         for index, start, end in self._in_block.find_matches_as_indexes(data):
             anchor, covered = self._watched[index], runs[-1][1] if runs else 0
             reach = end + AFTER_STACK * (anchor in tracebacks.ANCHORS)
+            self._owed = max(self._owed, reach - len(data))
             if reach >= covered:
                 start = max(covered, data.rfind(b"\n", covered, start) + 1)
                 end = data.find(b"\n", reach) + 1 or len(data)
@@ -111,10 +114,8 @@ class Reader:
             return
         if progress := PROGRESS.search(text):
             self._note(Kind.PROGRESS, place, text, progress.groupdict())
-        lowered = text.lower()  # A substring test is many times quicker than a search that ignores job.
-        if "ing" in lowered and CHORE.search(text):
-            self._note(Kind.CHORE, place, text, {})
-        if "rank" in lowered and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
+        # A substring test is many times quicker than a search that ignores case.
+        if "rank" in text.lower() and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
             self._note(Kind.MENTION, place, text, mention.groupdict())
 
     def _note(self, kind: Kind, place: Place, text: str, groups: dict[str, str | None]) -> None:
@@ -144,13 +145,17 @@ def _what_differs(kind: Kind, place: Place, text: str, fields: dict[str, str]) -
     return tuple(fields.values())
 
 
-def _blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:
-    """Pieces that end with a line, and whether each is to be read line by line. A short file is one piece."""
+def _blocks(pieces: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Blocks that end with a line, and whether each is to be read line by line. A short file is one block."""
     waiting: list[str] = []
     first = True
-    while block := stream.read(BLOCK):
-        waiting.append(block + stream.readline(BLOCK))
-        if len(waiting) > 2:
+    for piece in pieces:
+        if waiting:
+            end = piece.find("\n") + 1
+            waiting[-1] += piece[:end]
+            piece = piece[end:]
+        waiting.append(piece)
+        if len(waiting) > 3:
             yield waiting.pop(0), first
             first = False
     yield "".join(waiting), True

@@ -16,7 +16,8 @@ from rankcall.model.failures import Raised
 ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error", "]: Traceback")
 DEEPEST = 100  # Frames of a stack; the innermost are kept.
 LONGEST_MESSAGE = 12  # Lines.
-TIMEOUT = 40  # Foreign lines after which a traceback counts as cut off.
+LONGEST_LINE = 2500  # Characters of a line of a message. torch gives a page of advice on one.
+MAX_STRANGERS = 40  # Foreign lines after which a traceback counts as cut off.
 KEPT = 64  # Stacks for each speaker: the first half and the last half.
 MAX_SPEAKERS = 40_000
 
@@ -27,6 +28,10 @@ _FRAME = re.compile(
     r"|#\d+ (?P<function3>\S+) from (?P<file3>.{1,1000}):(?P<line3>\d{1,9})$"  # As the NCCL watchdog prints it.
 )
 _EXCEPTION = re.compile(r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,12}[A-Za-z_]\w{0,80})(?:: ?(?P<message>.*))?$")
+# Python writes an exception's type, colon and message one by one, so ranks that fail together mix them.
+_DOUBLED = re.compile(
+    r"(?:: )*(?P<types>(?P<type>[\w.]{0,120}?(?:Error|Exception))(?:(?P=type)|: ){2,})(?P<message>.*)"
+)
 _NAMED_LIKE_ONE = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Failure|Exceeded|Found)$|[a-z]\.[A-Za-z]")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 # Python reports these and carries on.
@@ -134,19 +139,22 @@ class Stacks:
             if stack.frames and not stack.frames[-1].text and not stack.tangled and bare[:1] not in "^~│╰":
                 stack.frames[-1] = structs.replace(stack.frames[-1], text=bare[:300])
             return True
+        if stack.tangled and (doubled := _DOUBLED.fullmatch(bare[:LONGEST_LINE])):
+            stack.writers = max(1, stack.writers - doubled["types"].count(doubled["type"]) + 1)
+            bare = f"{doubled['type']}: {_once(doubled['message'])}"
         found = _EXCEPTION.match(bare)
         if found and (_NAMED_LIKE_ONE.search(found["type"]) or (place.rank is not None and stack.frames)):
             self._close(speaker, place, found)
         else:
             stack.strangers += bool(bare)
-            if stack.strangers > TIMEOUT:
+            if stack.strangers > MAX_STRANGERS:
                 self._abandon(speaker)
         return False
 
     def _close(self, speaker: Speaker, place: Place, found: re.Match[str]) -> None:
         stack = self._open[speaker]
         frames = self._share(list(dict.fromkeys(stack.frames))[::-1] if stack.tangled else stack.frames[::-1])
-        raised = Raised(found["type"], (found["message"] or "")[:1500], frames, stack.causes)
+        raised = Raised(found["type"], (found["message"] or "")[:LONGEST_LINE], frames, stack.causes)
         earlier = self._done.get(speaker, [])
         if stack.tangled and earlier and earlier[-1].stack is frames and earlier[-1].raised != raised:
             # The frames are those of two different errors, shuffled.
@@ -169,12 +177,12 @@ class Stacks:
         if bare.startswith(_CHAINED + _SURVIVED):
             self._announced[speaker] = "chained" if bare.startswith(_CHAINED) else "survived"
         elif ": " in bare and (found := _bare_exception(bare)):
-            self._keep(speaker, Trace("bare", place, (), Raised(found["type"], found["message"][:1500])))
+            self._keep(speaker, Trace("bare", place, (), Raised(found["type"], found["message"][:LONGEST_LINE])))
             self._message_lines[speaker] = 1
         elif 0 < count < LONGEST_MESSAGE and not _OTHER_MESSAGE.match(bare) and not PROGRESS.search(bare):
             last = self._done[speaker][-1] if self._done.get(speaker) else None
             if last and last.raised:
-                raised = structs.replace(last.raised, message=f"{last.raised.message}\n{bare[:500]}")
+                raised = structs.replace(last.raised, message=f"{last.raised.message}\n{text[:LONGEST_LINE]}")
                 self._done[speaker][-1] = structs.replace(last, raised=raised)
                 self._message_lines[speaker] = count + 1
 
@@ -195,6 +203,12 @@ class Stacks:
             # Without prefixes, all the ranks of a node are one speaker. The first errors matter most, then the last.
             if len(traces) > KEPT:
                 del traces[KEPT // 2]
+
+
+def _once(text: str) -> str:
+    """A text that is written several times in a row, once."""
+    again = text.find(text[:20], 1) if len(text) >= 40 else (text * 2).find(text, 1)
+    return text[:again] if again > 0 else text
 
 
 def _bare_exception(text: str) -> re.Match[str] | None:

@@ -45,7 +45,7 @@ def ending(status: int | None, ours: bool = False) -> Ending:
 
 def exits(parsed: ParsedLog, topology: Topology) -> list[Exit]:
     """The launchers' word where there is any, else that of srun or the shell above them."""
-    found = [*_elastic(parsed, topology), *_deepspeed(parsed, topology)]
+    found = [*_elastic(parsed, topology), *_deepspeed(parsed, topology), *_at_exit_barrier(parsed, topology)]
     return found if any(one.ending.failed for one in found) else [*found, *_outer(parsed, topology)]
 
 
@@ -96,6 +96,14 @@ def _unlisted(failed: Match, first: int, count: int, rows: Sequence[Row], stoppe
         yield Exit(failed.place, first + local_rank, how, rows[0].host if rows else "")
 
 
+def _at_exit_barrier(parsed: ParsedLog, topology: Topology) -> Iterator[Exit]:
+    """torchrun waits at that barrier only once all its workers have exited with 0."""
+    failed = {one.place.source for one in parsed.all(Kind.WORKER_FAILED, Kind.SUMMARY, Kind.WORK)}
+    for one in parsed.all(Kind.EXIT_BARRIER):
+        if one.place.source not in failed:
+            yield from (Exit(one.place, rank, Ending(status=0)) for rank in topology.ranks.get(one.place.source, ()))
+
+
 def _deepspeed(parsed: ParsedLog, topology: Topology) -> Iterator[Exit]:
     pids: dict[str, set[int]] = defaultdict(set)
     for one in parsed.all(Kind.SPAWNED, Kind.KILLING, Kind.WORKER_SUCCEEDED):
@@ -128,4 +136,5 @@ def _outer(parsed: ParsedLog, topology: Topology) -> Iterator[Exit]:
             yield from (Exit(place, task, Ending(status=0)) for task, place in silent.items() if task is not None)
     for one in () if ended else parsed.all(Kind.SHELL_SAW_SIGNAL, Kind.COMMAND_FAILED):
         signal = one["signal"] or _DESCRIPTIONS.get(one["how"], "")
-        yield Exit(one.place, None, Ending(signal=signal) if signal else ending(one.number("status")))
+        if not one["launcher"]:
+            yield Exit(one.place, None, Ending(signal=signal) if signal else ending(one.number("status")))

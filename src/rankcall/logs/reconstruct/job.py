@@ -1,4 +1,4 @@
-"""What the rules for logs are given, and the shape of their answers."""
+"""What the rules for logs are given: the messages that count, and the job as they show it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from functools import cached_property
 
 from msgspec import structs
 
+from rankcall.diagnose.crash.host_causes import P2P_REFUSED
 from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
@@ -13,24 +14,19 @@ from rankcall.logs.reconstruct import recovery
 from rankcall.logs.reconstruct.snapshot import Builder
 from rankcall.logs.reconstruct.topology import Topology
 from rankcall.model.calls import GroupView
-from rankcall.model.codes import Code
-from rankcall.model.finding import Certainty, Finding, Location
+from rankcall.model.finding import Finding, Location
 from rankcall.model.ranks import RankView
 
 RERUN = "Put `rankcall` in front of the job's command on every node and run it again: it names the cause as it happens."
-CHECK = "Run `rankcall check` with the job's flags on every node: it checks their settings, hosts and paths."
-TEST = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
 
 EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
-
-STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
-MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or their batches differ in number or shape")
 
 _COMMUNICATION = re.compile(
     r"NCCL error|Gloo connectFullMesh|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier"
 )
 _LOCAL_CAUSE = re.compile(
     r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_(?:reg|create)"
+    rf"|Failed to CUDA|Failed to bind NVLink|no socket interface found|Unable to find address|{P2P_REFUSED}"
 )
 _MESSAGE_LINES = 12
 _SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
@@ -98,26 +94,6 @@ def _is_own_fault(view: RankView) -> bool:
     if view.raised:
         return view.raised.type != "KeyboardInterrupt"
     return bool(view.ending and view.ending.signal not in ("", "SIGTERM", "SIGINT", "SIGHUP"))
-
-
-def proven(code: Code, summary: str, *evidence: object, fix: str, nodes: Sequence[str] = ()) -> Finding:
-    """`evidence` is sentences and matches; what is None is left out."""
-    lines = list(dict.fromkeys(str(line) for line in evidence if line))
-    return Finding(code=code, summary=summary, nodes=list(filter(None, nodes)), evidence=lines, fix=fix)
-
-
-def likely(
-    code: Code, summary: str, *evidence: object, causes: Sequence[tuple[Code, str]], fix: str, nodes: Sequence[str] = ()
-) -> Finding:
-    """For what a log cannot decide. `causes` are in order of likelihood, and `fix` has the command that decides."""
-    listed = [f"{number}. {cause}: {why}" for number, (cause, why) in enumerate(causes, 1)]
-    lines = [str(line) for line in [*evidence, listed and "Likely causes, in order:", *listed] if line]
-    nodes = list(filter(None, nodes))
-    return Finding(code=code, certainty=Certainty.LIKELY, summary=summary, nodes=nodes, evidence=lines, fix=fix)
-
-
-def guessed(found: Finding) -> Finding:
-    return structs.replace(found, certainty=Certainty.LIKELY)
 
 
 def places(views: Sequence[RankView]) -> list[Location]:

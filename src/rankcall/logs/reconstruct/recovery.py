@@ -24,18 +24,16 @@ FAILURES = (*FINAL, Kind.WORKER_FAILED, Kind.WORK, Kind.WATCHDOG_STUCK, Kind.OOM
 _PASSING = (
     Kind.SSH_FAILED,
     Kind.BAD_SETTING,
-    Kind.SETTINGS_CLASH,
     Kind.PORT_TAKEN,
     Kind.NAME_UNKNOWN,
     Kind.DIAL_FAILED,
-    Kind.NO_INTERFACE,
-    Kind.P2P_FAILED,
     Kind.RDMA_FAILED,
     Kind.RDMA_EVENT,
     Kind.NCCL_DIAL_FAILED,
     Kind.NCCL_GIBBERISH,
     Kind.GLOO_DIAL_FAILED,
     Kind.RENDEZVOUS_LOST,
+    Kind.PEER_GONE,
     Kind.LAST_WORDS,
     Kind.SHELL_SAW_SIGNAL,
     Kind.OOM_KILL,
@@ -94,8 +92,18 @@ def without_outlived(parsed: ParsedLog) -> ParsedLog:
         kind: [one for one in found if kind not in _PASSING or not life.went_on(one.place)]
         for kind, found in parsed.matches.items()
     }
+    if _only_complained_at_exit(parsed):
+        matches[Kind.WORK] = []
     failed = any(matches.get(kind) for kind in FAILURES)
     return structs.replace(parsed, matches=matches, traces=_fatal_traces(parsed, life, failed))
+
+
+def _only_complained_at_exit(parsed: ParsedLog) -> bool:
+    """As ranks exit after their training, NCCL may report errors that end nothing."""
+    finished, works = parsed.all(Kind.FINISHED), parsed.all(Kind.WORK)
+    if not works or parsed.first(*(kind for kind in FAILURES if kind is not Kind.WORK), Kind.LAST_WORDS):
+        return False
+    return all("timeout" not in one["what"] and any(one.place.follows(end.place) for end in finished) for one in works)
 
 
 def _fatal_traces(parsed: ParsedLog, life: Life, failed: bool) -> list[Trace]:

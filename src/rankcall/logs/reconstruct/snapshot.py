@@ -1,7 +1,7 @@
-"""Builds from a log the JobSnapshot that a live job would have shown. A rank that the log does not name is rank -1."""
+"""Builds from a log the JobSnapshot that a live job would have shown."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,12 +11,11 @@ from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct.exits import Exit, exits
 from rankcall.logs.reconstruct.topology import LARGEST_WORLD, RECORDED_AFTER, Topology
-from rankcall.model.calls import Call, Frame, GroupView
-from rankcall.model.failures import Ending, Raised
-from rankcall.model.ranks import JobSnapshot, RankView
+from rankcall.model.backends import NCCL
+from rankcall.model.calls import ANY_TYPE, Call, Frame, GroupView
+from rankcall.model.failures import Clue, ClueKind, Ending, Raised
+from rankcall.model.ranks import UNKNOWN_RANK, JobSnapshot, RankView
 from rankcall.model.secrets import redact
-
-UNKNOWN = -1
 
 _LAUNCHER_ERROR = re.compile(
     r"ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|Rendezvous\w*Error|CalledProcessError"
@@ -25,7 +24,9 @@ _LAUNCHER_FILE = re.compile(
     r"torch/distributed/(?:launcher/api|run|launch)\.py|torch/distributed/elastic/(?:agent|rendezvous)/"
     r"|accelerate/commands/(?:launch|accelerate_cli)\.py|deepspeed/launcher/"
 )
-_FATAL = re.compile(r"what\(\):|terminate called|Fatal Python error|Caught signal")
+_FATAL = re.compile(r"what\(\):|terminate called|Fatal Python error|Caught signal|watchdog thread terminated")
+_OWN_DEVICE = re.compile(r"out of memory\..{0,60}?\bGPU (\d{1,2})[; ]")  # In the words of torch's allocator.
+_OWN_RANK = re.compile(r"(?:did not receive grad for|communicator was aborted on) rank (\d{1,6})")
 # The watchdog's OpType in the recorder's spelling.
 _OPS = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
 _UNNUMBERED = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")  # These do not count with the collectives.
@@ -52,6 +53,7 @@ class _Draft:
     stack: Sequence[Frame] = ()
     timed_out: Place | None = None
     last_words: list[str] = field(default_factory=list)
+    clues: Sequence[Clue] = ()
     groups: list[GroupView] = field(default_factory=list)
 
 
@@ -60,6 +62,9 @@ class Builder:
         self._parsed, self._topology = parsed, topology
         self._ranks: dict[int, _Draft] = {}
         self._unknown: list[_Draft] = []
+        self._killed = Counter(one.place.source for one in parsed.all(Kind.KILLING))  # DeepSpeed's ranks on a node.
+        unprefixed = (trace for trace in parsed.traces if trace.place.rank is None and not is_launchers(trace))
+        self._unprefixed = Counter(trace.place.source for trace in unprefixed)
         self._order: list[tuple[int, int]] = []
 
     def build(self, recorded: Mapping[int, Sequence[GroupView]]) -> tuple[JobSnapshot, list[int]]:
@@ -74,6 +79,7 @@ class Builder:
         self._add_traces()
         self._add_unknown_exits([one for one in found if one.rank is None])
         self._add_last_words()
+        self._add_oom_kills()
         for rank, groups in recorded.items():
             if draft := self._draft(rank, Place("", 0, "")):
                 draft.groups = list(groups)
@@ -93,6 +99,8 @@ class Builder:
         # A rank that has reported its failure may be signalled before it gets to exit.
         if (draft.raised or draft.timed_out) and not (ending and ending.failed and not ending.ours):
             ending = Ending(status=1) if draft.raised else Ending(signal="SIGABRT")
+        if ending and draft.clues:
+            ending = structs.replace(ending, clues=draft.clues)
         return RankView(
             rank=draft.rank,
             host=draft.host or self._topology.host(draft.place.source),
@@ -126,13 +134,28 @@ class Builder:
             if is_launchers(trace):
                 continue
             rank = recorded.get((trace.place.file, trace.start), self._topology.rank(trace.place))
-            if draft := self._draft(rank, trace.place):
+            if draft := self._draft(self._named_in(trace) if rank is None else rank, trace.place):
                 self._take(draft, trace)
             else:
                 loose[trace.place.source].append(trace)
         by_source = self._by_source()
         for source, traces in loose.items():
             self._deal(traces, by_source.get(source, []))
+
+    def _named_in(self, trace: Trace) -> int | None:
+        """The rank behind a traceback without a prefix, if its message names that rank or its GPU."""
+        message, source = trace.raised.message if trace.raised else "", trace.place.source
+        if named := _OWN_RANK.search(message):  # It counts within a group, so the launcher must bear it out.
+            draft = self._ranks.get(int(named[1]))
+            return draft.rank if draft and _has_failed(draft) else None
+        if not (named := _OWN_DEVICE.search(message)) or (first := self._topology.first_rank(source)) is None:
+            return None
+        device = int(named[1])
+        if draft := self._ranks.get(first + device):
+            # Every rank calls its GPU 0 if it sees only one, or if the script never chose a device.
+            # The only traceback belongs to the rank that failed, whichever GPU it names.
+            return draft.rank if _has_failed(draft) or (device and self._unprefixed[source] > 1) else None
+        return first + device if 0 < device < self._killed[source] else None
 
     def _take(self, draft: _Draft, trace: Trace) -> None:
         # After its watchdog has aborted the communicator, a rank raises whatever the unfinished data leads to.
@@ -174,7 +197,7 @@ class Builder:
                 self._take(draft, raised[-1])
             return
         for trace in raised:
-            self._unknown.append(_Draft(UNKNOWN, trace.place))
+            self._unknown.append(_Draft(UNKNOWN_RANK, trace.place))
             self._take(self._unknown[-1], trace)
         for draft in takers if raised else ():
             draft.ending = None  # It raised one of them, and the log does not say which.
@@ -192,42 +215,51 @@ class Builder:
         for one in found:
             aborted = any(draft.timed_out for draft in by_source.get(one.place.source, []))
             if not (aborted and one.ending.signal in ("SIGABRT", "")) and (one.ending.signal or not anyone_raised):
-                self._unknown.append(_Draft(UNKNOWN, one.place, ending=one.ending))
+                self._unknown.append(_Draft(UNKNOWN_RANK, one.place, ending=one.ending))
 
     def _add_last_words(self) -> None:
         failed = {source: list(filter(_has_failed, drafts)) for source, drafts in self._by_source().items()}
         for one in self._parsed.all(Kind.LAST_WORDS):
             drafts = self._who_said(one, failed)
             for draft in [draft for draft in drafts if draft.pid and draft.pid == one.place.pid] or drafts:
-                if len(draft.last_words) < 4:
+                # A warning of NCCL's explains an error of NCCL's, and no other.
+                beside_the_point = "NCCL WARN" in one.text and draft.raised and "NCCL" not in str(draft.raised)
+                if len(draft.last_words) < 4 and not beside_the_point:
                     draft.last_words.append(redact(one.text))
+
+    def _add_oom_kills(self) -> None:
+        """Gives the scheduler's or the kernel's word of an OOM kill to the ranks that it can have struck."""
+        clues = [Clue(ClueKind.OOM_VICTIM, quote=str(one)) for one in self._parsed.all(Kind.OOM_KILL, Kind.KERNEL_KILL)]
+        for draft in [*self._unknown, *self._ranks.values()] if clues else ():
+            killed = draft.ending and _own(draft.ending) and draft.ending.signal == "SIGKILL" and not draft.raised
+            if killed or "is killed by signal: Killed" in str(draft.raised):
+                draft.clues = clues[:3]
+                self._order.append((0, draft.rank))
 
     def _who_said(self, words: Match, failed: dict[str, list[_Draft]]) -> list[_Draft]:
         """The ranks that may have printed these last words. `failed`, by source, gains one that they alone reveal."""
         place, parsed = words.place, self._parsed
         fatal = Ending(signal=_fatal_signal(words.text)) if _FATAL.search(words.text) else None
-        if (rank := self._topology.rank(place)) in self._ranks:
-            draft = self._ranks[rank]
+        if (rank := self._speaker(words)) is not None and (draft := self._draft(rank, place)):
             if not (draft.raised or draft.ending):
-                draft.ending = fatal
+                draft.ending = fatal or (Ending(status=1) if self._ends_a_paste(place, failed) else None)
             return [draft]
         drafts = failed.get(place.source, [])[:64]
         if fatal:
             drafts = list(filter(_died_silently, drafts))
             reveals = not drafts and not parsed.first(Kind.WORK, Kind.NCCL_FAILED)
-        else:  # A paste of NCCL's warning alone.
-            at_end = parsed.ends[place.file] - place.line < 20
-            reveals = at_end and not any(failed.values()) and _never_ran(parsed)
+        else:
+            reveals = self._ends_a_paste(place, failed)
         if reveals:
-            drafts = [_Draft(UNKNOWN, place, ending=fatal or Ending(status=1))]
+            drafts = [_Draft(UNKNOWN_RANK, place, ending=fatal or Ending(status=1))]
             self._unknown += drafts
             failed.setdefault(place.source, []).extend(drafts)
         return drafts
 
-
-def _never_ran(parsed: ParsedLog) -> bool:
-    """NCCL warns of CUDA failures in a healthy job too, as the process exits."""
-    return not parsed.first(Kind.PROGRESS, Kind.FINISHED, Kind.WORKER_SUCCEEDED)
+    def _ends_a_paste(self, warning: Place, failed: Mapping[str, Sequence[_Draft]]) -> bool:
+        """Whether NCCL's warning is all that a log shows of a failure. A job that has run also warns, as it exits."""
+        ran = self._parsed.first(Kind.PROGRESS, Kind.FINISHED, Kind.WORKER_SUCCEEDED)
+        return self._parsed.ends[warning.file] - warning.line < 20 and not any(failed.values()) and not ran
 
 
 def _own(ending: Ending) -> bool:
@@ -263,8 +295,9 @@ def _group(work: Match, counts: Match | None, rank: int) -> list[GroupView]:
     call = Call(
         op=re.sub("|".join(_OPS), lambda found: _OPS[found[0]], op).lower().replace("all_to_all_base", "all_to_all"),
         number=number,
+        dtype=ANY_TYPE,
         inputs=((int(work["inputs"]),),) if work["inputs"] else (),
         outputs=((int(work["outputs"]),),) if work["outputs"] else (),
     )
     issued = max(number, counts.number("enqueued") or 0) if counts else None
-    return [GroupView(name=counts["group"] if counts else "0", backend="nccl", issued=issued, calls=[call])]
+    return [GroupView(name=counts["group"] if counts else "0", backend=NCCL.name, issued=issued, calls=[call])]

@@ -66,6 +66,7 @@ class Topology:
         self._folder = start[: start.rfind("/") + 1]
         self._launch_of = {launch.source: launch for launch in self.launches}
         self._firsts = self._first_ranks()
+        self._by_pid = self._ranks_by_pid()
 
     def host(self, source: str) -> str:
         """Empty unless exactly one host speaks with this source."""
@@ -101,6 +102,8 @@ class Topology:
             return place.rank
         if place.local_rank is not None and (first := self.first_rank(place.source, place.local_rank)) is not None:
             return first + place.local_rank
+        if (rank := self._by_pid.get((place.source, place.pid))) is not None:
+            return rank
         return place.task if self.tasks_are_ranks else None
 
     def world(self) -> int:
@@ -118,6 +121,19 @@ class Topology:
             if place.rank is not None and place.local_rank is not None and place.rank >= place.local_rank:
                 firsts[place.source].add(place.rank - place.local_rank)
         return firsts
+
+    def _ranks_by_pid(self) -> dict[tuple[str, int | None], int]:
+        """From torchrun's summary, and from NCCL's largest communicator, which counts as the job does."""
+        seen = [(row.place.source, row.pid, row.rank) for row in self.rows if row.pid]
+        starts = self._parsed.all(Kind.NCCL_RANK)
+        largest = max(self.world(), 1 + max((row.rank for row in self.rows), default=0))
+        seen += [
+            (one.place.source, int(one["pid"]), int(one["rank"])) for one in starts if one.number("size") == largest
+        ]
+        ranks: dict[tuple[str, int | None], set[int]] = defaultdict(set)
+        for source, pid, rank in seen:
+            ranks[source, pid].add(rank)
+        return {key: min(found) for key, found in ranks.items() if len(found) == 1}  # Containers repeat pids.
 
     def _hosts_by_source(self) -> dict[str, list[str]]:
         """A prefix or srun is believed before the lines themselves, which may name other hosts."""

@@ -1,4 +1,4 @@
-"""Finds the cause in logs. The ranks that a log shows are weighed by the rules of a live job, in `diagnose.verdict`.
+"""Finds the cause in logs. The ranks that a log shows are weighed by the rules of a live job, in `diagnose.crash`.
 
 The rules in this package are for what only a log shows: the messages of other launchers, of schedulers and of NCCL.
 """
@@ -11,7 +11,7 @@ from rankcall.diagnose.host import env_typos
 from rankcall.logs.model import Kind, ParsedLog
 from rankcall.logs.reconstruct import recovery
 from rankcall.logs.reconstruct.job import LoggedJob
-from rankcall.logs.rules import mismatches, network, ranks, scheduler_and_kernel, startup, timeouts
+from rankcall.logs.rules import interruptions, network, ranks, scheduler_and_kernel, startup, timeouts
 from rankcall.model.calls import GroupView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Report, Severity
@@ -21,17 +21,14 @@ Rule = Callable[[LoggedJob], Finding | None]
 
 # Messages that name their own cause.
 _OUTRIGHT: Sequence[Rule] = (
-    startup.refused_setting,
+    startup.refused_flag,
     startup.port_taken,
     startup.ssh_failed,
-    network.no_interface,
-    network.p2p_refused,
-    mismatches.impossible_count,
-    mismatches.checked_mismatch,
-    timeouts.loader_timed_out,
+    network.families_differ,
     scheduler_and_kernel.out_of_memory,
     scheduler_and_kernel.node_failed,
     scheduler_and_kernel.gpu_fault,
+    scheduler_and_kernel.launcher_killed,
 )
 # Errors in communication follow from any rank's crash, so these count only where no rank has a fault of its own.
 _BETWEEN_RANKS: Sequence[Rule] = (
@@ -44,17 +41,19 @@ _BETWEEN_RANKS: Sequence[Rule] = (
     network.rdma_fault,
     network.gloo_cannot_connect,
     network.nccl_cannot_connect,
-    mismatches.sizes_clash,
+    network.sizes_clash,
+    timeouts.monitor_fired,
+    scheduler_and_kernel.launcher_raised,
 )
 # What is left when the live rules find no cause.
 _GUESSES: Sequence[Rule] = (
     scheduler_and_kernel.kernel_log,
-    mismatches.stood_apart,
+    timeouts.stood_apart,
     scheduler_and_kernel.peer_vanished,
     timeouts.absent_ranks,
     network.rdma_event,
     timeouts.first_transfer,
-    scheduler_and_kernel.launcher_failed,
+    scheduler_and_kernel.failed_somehow,
 )
 
 
@@ -68,9 +67,8 @@ def judge(parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> tup
         cause = told
     if cause and recovered:
         earlier = structs.replace(cause, summary=f"an earlier attempt failed, and the job recovered: {cause.summary}")
-        return Report(outcome="ok", findings=[earlier.at(Severity.WARNING), *notes]), LoggedJob(
-            parsed, recorded
-        ).snapshot
+        snapshot = LoggedJob(parsed, recorded).snapshot
+        return Report(outcome="ok", findings=[earlier.at(Severity.WARNING), *notes]), snapshot
     if cause:
         typos = env_typos.misspelt({one["name"] for one in parsed.all(Kind.VARIABLE)}).findings
         return Report(outcome="failed", findings=[cause, *typos, *notes]), job.snapshot
@@ -83,10 +81,11 @@ def judge(parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> tup
 def _cause(job: LoggedJob) -> Finding | None:
     if found := _first(job, _OUTRIGHT) or (None if job.own_faults else _first(job, _BETWEEN_RANKS)):
         return found
-    if stopped := scheduler_and_kernel.interrupted(job):
-        return timeouts.first_transfer(job) or stopped  # Users end a job that hangs.
+    if stopped := interruptions.interrupted(job):
+        return timeouts.first_transfer(job) or interruptions.hung_before(job, stopped) or stopped
     if not job.failed:
-        return (ranks.standstill(job) if job.recorded else None) or scheduler_and_kernel.kernel_log(job)
+        found = ranks.standstill(job) if job.recorded else None
+        return found or _first(job, (scheduler_and_kernel.kernel_log, scheduler_and_kernel.ends_on_lost_peer))
     return ranks.failure(job) or _first(job, _GUESSES) or timeouts.undecided(job)
 
 

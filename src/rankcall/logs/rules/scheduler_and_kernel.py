@@ -1,70 +1,59 @@
-"""Causes outside the ranks: the scheduler, the kernel, a user's signal, a node that went away."""
+"""Causes outside the ranks: the scheduler, the kernel, a launcher that failed, a node that went away."""
 
 import re
 
 from msgspec import structs
 
-from rankcall.diagnose import agent_faults
-from rankcall.diagnose.locations import locations
-from rankcall.diagnose.secondary_failures import has_failed, is_timeout, said
+from rankcall.diagnose import fixes
+from rankcall.diagnose.crash import own_fault, wording
+from rankcall.diagnose.guesses import guessed, likely, proven
+from rankcall.diagnose.host.hardware_faults import drain_fix
+from rankcall.diagnose.host.xids import XIDS
+from rankcall.diagnose.secondary_failures import has_failed, said
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.exits import signal_name
-from rankcall.logs.reconstruct.job import RERUN, LoggedJob, guessed, likely, proven
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob
 from rankcall.logs.reconstruct.recovery import FAILURES
 from rankcall.logs.reconstruct.snapshot import is_launchers
 from rankcall.logs.reconstruct.topology import short
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
-from rankcall.model.ranks import RankView
+from rankcall.model.ranks import UNKNOWN_RANK, RankView
 
-# slurmstepd's reasons.
-_REASONS = {
-    "TIME LIMIT": ("at its time limit", "Ask for more time (--time), or save checkpoints and resume."),
-    "PREEMPTION": ("to make room for another", "Resume from the last checkpoint; --requeue restarts the job for you."),
-    "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
-}
-_MORE_MEMORY = (
-    "Ask for more memory (--mem, the container's limit), or use less: fewer loader workers, "
-    "and no full copy of the model or data in each rank."
-)
-_OTHER_GPU = "Take that node out of the job, and have the GPU reset or replaced."
 # CUDA's errors, but for those that a program brings upon itself.
 _DEVICE_ERROR = re.compile(r"(?:CUDA error: |Cuda failure )(?!.{0,6}(?:out of memory|device-side assert|invalid ))")
-_CANCELLED = ("on request", "If you did not cancel it, `sacct -j JOB -o State%30` shows who did.")
-
-
-def _was_killed(view: RankView) -> bool:
-    return "signal: Killed" in said(view) or (not view.raised and bool(view.ending and view.ending.signal == "SIGKILL"))
+# What a launcher raises when it passes on a rank's failure, a signal, or a wait for other nodes.
+_PASSED_ON = re.compile(
+    r"ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|CalledProcessError|KeyboardInterrupt"
+    r"|Rendezvous\w*Error|Dist\w*Error"
+)
+_VANISHED = [
+    (Code.NODE_LOST, "the host went down, was preempted or lost its network, or its launcher was killed"),
+    (Code.RANK_CRASHED, "a rank there failed, and its log is not among these"),
+]
 
 
 def out_of_memory(job: LoggedJob) -> Finding | None:
-    killed = [view for view in job.own_faults if _was_killed(view)]
-    kills = job.log.all(Kind.OOM_KILL, Kind.KERNEL_KILL) if killed else job.log.all(Kind.OOM_KILL)
-    if not kills or (job.own_faults and not killed):
-        return None
-    hosts = [one["host"] for one in kills if one["host"]] or [view.host for view in killed]
+    """The scheduler's word of an OOM kill, where it cannot be tied to a rank. The live rules have the other case."""
+    kills = job.log.all(Kind.OOM_KILL)
+    struck = any(view.ending and view.ending.clues for view in job.own_faults)
     # Slurm marks every task of the step as out of memory, whichever the kernel chose.
-    ranks = [view.rank for view in killed if view.rank >= 0 and not job.topology.tasks_are_ranks]
-    found = proven(
-        Code.HOST_OUT_OF_MEMORY,
-        f"the kernel killed {words.ranks(ranks) if ranks else 'a process of the job'} for lack of host memory",
-        *kills[:3],
-        nodes=list(dict.fromkeys(hosts)),
-        fix=_MORE_MEMORY,
-    )
-    return structs.replace(found, ranks=ranks)
+    if not kills or (job.own_faults and not (struck and job.topology.tasks_are_ranks)):
+        return None
+    summary = "the kernel killed a process of the job for lack of host memory"
+    hosts = list(dict.fromkeys(one["host"] for one in kills))
+    return proven(Code.HOST_OUT_OF_MEMORY, summary, *kills[:3], nodes=hosts, fix=fixes.HOST_MEMORY)
 
 
 def gpu_fault(job: LoggedJob) -> Finding | None:
     one, faults = job.log.first(Kind.GPU_FAULT), job.own_faults
     if not one or not faults or not all(_DEVICE_ERROR.search(said(view)) for view in faults):
         return None
-    return proven(Code.GPU_UNAVAILABLE, _xid(one), one, fix=_OTHER_GPU)
+    return proven(Code.GPU_FAULT, _xid(one), one, fix=drain_fix(faults[0].host))
 
 
 def _xid(one: Match) -> str:
-    return f"the driver reported a hardware fault of a GPU (Xid {one['xid']})"
+    return f"a GPU had {XIDS[int(one['xid'])].meaning} (Xid {one['xid']})"
 
 
 def kernel_log(job: LoggedJob) -> Finding | None:
@@ -72,9 +61,13 @@ def kernel_log(job: LoggedJob) -> Finding | None:
     if job.own_faults or (job.life.ever_finished and not job.failed):
         return None
     if one := job.log.first(Kind.GPU_FAULT):
-        code, summary, fix = Code.GPU_UNAVAILABLE, _xid(one), _OTHER_GPU
+        code, summary, fix = Code.GPU_FAULT, _xid(one), drain_fix("")
     elif one := job.log.first(Kind.KERNEL_KILL):
-        code, summary, fix = Code.HOST_OUT_OF_MEMORY, "the kernel killed a process for lack of memory", _MORE_MEMORY
+        code, summary, fix = (
+            Code.HOST_OUT_OF_MEMORY,
+            "the kernel killed a process for lack of memory",
+            fixes.HOST_MEMORY,
+        )
     else:
         return None
     doubt = "Nothing ties that line to this job: compare its time in `dmesg -T` with the job's."
@@ -109,57 +102,6 @@ def node_failed(job: LoggedJob) -> Finding | None:
     )
 
 
-def interrupted(job: LoggedJob) -> Finding | None:
-    """A signal to the launcher is the cause only if nothing had failed before it."""
-    signalled, cancelled = job.log.first(Kind.SIGNALLED), job.log.first(Kind.CANCELLED)
-    pressed = [view for view in job.snapshot.ranks if view.raised and view.raised.type == "KeyboardInterrupt"]
-    keyboard = any(trace.raised and trace.raised.type == "KeyboardInterrupt" for trace in job.log.traces)
-    signs = [one for one in (signalled, cancelled) if one]
-    if not (signs or keyboard) or _failed_earlier(job, signs):
-        return None
-    if cancelled:
-        when, fix = _REASONS.get(cancelled["why"].strip(), _CANCELLED)
-        found = proven(Code.INTERRUPTED, f"Slurm stopped the job {when}", cancelled, fix=fix)
-    else:
-        signal = signal_name(signalled["signal"]) if signalled else "SIGINT"
-        host = job.topology.host(signalled.place.source) if signalled else ""
-        found = agent_faults.interrupted(host, signal).noting(*map(str, signs))
-        if not host:
-            found = structs.replace(found, summary=f"the launcher received {signal}", nodes=[])
-        if signal == "SIGHUP":
-            found = structs.replace(found, fix="Start the job under tmux or a scheduler: torchrun overrides nohup.")
-    progress = [f"Its last sign of progress was {one}" for one in job.log.all(Kind.PROGRESS)[-1:]]
-    places = locations((view, view.raised.stack) for view in pressed if view.raised)
-    return structs.replace(found, locations=places).noting(*progress)
-
-
-def _failed_earlier(job: LoggedJob, signs: list[Match]) -> bool:
-    def before(one: Match | None, file: str, line: int) -> bool:
-        return one is not None and (one.place.file != file or line < one.place.line)
-
-    first = min(signs, key=lambda one: one.place.line, default=None)
-    if first is None:
-        return bool(job.own_faults or job.log.first(Kind.WORK))
-    scheduled = any(one["why"] for one in signs)
-    if any(
-        before(first, one.place.file, one.place.line) and "timeout" in one["what"] for one in job.log.all(Kind.WORK)
-    ):
-        return True
-    # Other nodes feel the interruption as a lost peer, so only the signalled node's own file gives an order.
-    ends = job.log.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED)
-    if not scheduled and any(first.place.follows(one.place) for one in ends):
-        return True
-    own = {view.raised.type for view in job.own_faults if view.raised and "killed by signal" not in said(view)}
-    own |= {view.raised.type for view in job.snapshot.ranks if view.raised and is_timeout(view)}
-    return any(
-        trace.raised and trace.raised.type in own and before(first, trace.place.file, trace.place.line)
-        for trace in job.log.traces
-    ) or any(
-        view.ending and view.ending.signal in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGKILL") and ends and not scheduled
-        for view in job.own_faults
-    )
-
-
 def peer_vanished(job: LoggedJob) -> Finding | None:
     """Ranks lost a peer, and no rank in these logs failed by itself."""
     gone = job.log.first(Kind.PEER_GONE, Kind.RENDEZVOUS_LOST)
@@ -170,19 +112,25 @@ def peer_vanished(job: LoggedJob) -> Finding | None:
     addresses = {short(one["host"]): one["address"] for one in job.log.all(Kind.NCCL_ADDRESS)}
     named = [host for host in silent if {short(host), addresses.get(short(host))} & peers]
     hosts = [one["host"] for one in [*killed, *lost]] or named or (silent if len(silent) == 1 else [])
-    causes = [
-        (Code.NODE_LOST, "the host went down, was preempted or lost its network, or its launcher was killed"),
-        (Code.RANK_CRASHED, "a rank there failed, and its log is not among these"),
-    ]
     if hosts:
         summary = f"{words.listing(hosts)} fell silent, and the other ranks then failed"
         fix = "Look at that host: `last -x reboot` and `dmesg -T` show a restart or a kill."
         real = [host for host in hosts if " " not in host]
-        return likely(Code.NODE_LOST, summary, *killed[:1], *lost[:1], gone, causes=causes, nodes=real, fix=fix)
+        return likely(Code.NODE_LOST, summary, *killed[:1], *lost[:1], gone, causes=_VANISHED, nodes=real, fix=fix)
     if job.log.first(Kind.RENDEZVOUS_LOST) and job.trained:
         fix = "Read the main node's log, and look at that host."
-        return likely(Code.NODE_LOST, "the node that hosts the rendezvous went away", gone, causes=causes, fix=fix)
+        return likely(Code.NODE_LOST, "the node that hosts the rendezvous went away", gone, causes=_VANISHED, fix=fix)
     return None
+
+
+def ends_on_lost_peer(job: LoggedJob) -> Finding | None:
+    """A log that stops at NCCL's warning of a lost peer. NCCL also prints it as the ranks of a healthy job exit."""
+    gone = next(reversed(job.log.all(Kind.PEER_GONE)), None)
+    if not gone or not gone["peer"] or job.trained or not job.ends_on(gone.place):
+        return None
+    summary = f"a rank on {gone['peer']} closed its connection, and this log ends there"
+    fix = f"Read the output of {gone['peer']}, and give `rankcall explain` the logs of all nodes together."
+    return likely(Code.NODE_LOST, summary, gone, causes=_VANISHED, fix=fix)
 
 
 def _silent_nodes(job: LoggedJob) -> list[str]:
@@ -205,14 +153,39 @@ def _silent_nodes(job: LoggedJob) -> list[str]:
     )
 
 
-def launcher_failed(job: LoggedJob) -> Finding | None:
-    """An error of the launcher's own that no other rule knows."""
+def launcher_killed(job: LoggedJob) -> Finding | None:
+    one = next((one for one in job.log.all(Kind.SHELL_SAW_SIGNAL) if one["launcher"]), None)
+    if not one or job.own_faults:
+        return None
+    summary = f"the launcher, {one['launcher']}, {'was killed' if one['how'] == 'Killed' else 'crashed'}"
+    fix = (
+        "Find what ended it: `dmesg -T` shows the kernel's kills for lack of memory, and a `pkill` meant for another "
+        "job is the other usual cause. End any ranks that it left running."
+    )
+    return proven(Code.NODE_LOST, summary, one, nodes=[job.topology.host(one.place.source)], fix=fix)
+
+
+def launcher_raised(job: LoggedJob) -> Finding | None:
+    """A launcher's own exception, judged as a rank's would be."""
     if any(map(has_failed, job.snapshot.ranks)):
         return None
-    traces = [trace for trace in job.log.traces if trace.raised and is_launchers(trace)]
-    sign = job.log.first(*FAILURES)
+    for trace in filter(is_launchers, job.log.traces):
+        if trace.raised and not _PASSED_ON.search(trace.raised.type):
+            view = RankView(rank=UNKNOWN_RANK, host=job.topology.host(trace.place.source), raised=trace.raised)
+            if found := own_fault.cause([view], job.snapshot):
+                summary = f"the launcher failed with {wording.headline(trace.raised)}"
+                return structs.replace(found, summary=summary, locations=()).noting(str(trace.place))
+    return None
+
+
+def failed_somehow(job: LoggedJob) -> Finding | None:
+    """A launcher or a scheduler reports a failure, and no rank's error is in the log."""
+    if any(map(has_failed, job.snapshot.ranks)):
+        return None
+    traces = [trace for trace in job.log.traces if is_launchers(trace)]
     if traces and (raised := traces[0].raised) and "ChildFailedError" not in raised.type:
-        headline = f"{raised.type}: {raised.message}".partition("\n")[0][:200]
-        return likely(Code.CAUSE_UNKNOWN, f"the launcher failed with {headline}", traces[0].place, causes=[], fix=RERUN)
+        summary = f"the launcher failed with {wording.headline(raised)}"
+        return likely(Code.CAUSE_UNKNOWN, summary, traces[0].place, causes=[], fix=RERUN)
     summary = "the job failed, but this part of its output does not show why"
-    return likely(Code.CAUSE_UNKNOWN, summary, sign, causes=[], fix="Pass the whole output of every node. " + RERUN)
+    fix = f"Pass the whole output of every node. {RERUN}"
+    return likely(Code.CAUSE_UNKNOWN, summary, job.log.first(*FAILURES), causes=[], fix=fix)

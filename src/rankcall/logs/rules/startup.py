@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from rankcall.diagnose import fixes
+from rankcall.diagnose.fixes import CHECK_THE_NODES as CHECK
+from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.diagnose.rendezvous import roll_call
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import CHECK, LoggedJob, guessed, likely, proven
+from rankcall.logs.reconstruct.job import LoggedJob
 from rankcall.logs.reconstruct.topology import Launch
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -26,14 +29,7 @@ _SAME_PORT = (Code.PORT_MISMATCH, "the nodes were given different ports, or diff
 _FIREWALL = (Code.MAIN_UNREACHABLE, "a firewall, or the lack of a route, keeps a node from the main port")
 
 
-def refused_setting(job: LoggedJob) -> Finding | None:
-    for kind, code, summary, fix in [
-        (Kind.SETTINGS_CLASH, Code.CONFIG_CONFLICT, "two settings disagree", "Give the setting in one place only."),
-        (Kind.BAD_SETTING, Code.CONFIG_INVALID, "a setting was refused", "Correct the value that the message names."),
-    ]:
-        if (found := job.raised_with(kind)) and (raised := found[1].raised):
-            first, *rest = raised.message.split("\n")
-            return proven(code, f"{summary}: {first[:200]}", found[0], *rest[:6], fix=fix)
+def refused_flag(job: LoggedJob) -> Finding | None:
     one = job.log.first(Kind.BAD_SETTING)
     if one and ": error: " in one.text and not job.own_faults:  # argparse prints no traceback.
         fix = "Correct the flag that the message names."
@@ -81,8 +77,7 @@ def port_taken(job: LoggedJob) -> Finding | None:
         one,
         "The holder is usually another job, what is left of an earlier one, or a second launcher of this job.",
         nodes=[job.topology.host(one.place.source)],
-        fix="Choose another port on every node (--main_process_port, --master_port), or end what holds this one: "
-        f"`ss -ltnp 'sport = :{port or 'PORT'}'` names it.",
+        fix=f"{fixes.ANOTHER_PORT} `ss -ltnp 'sport = :{port or 'PORT'}'` names it.",
     )
 
 
@@ -130,10 +125,10 @@ def nodes_disagree(job: LoggedJob) -> Finding | None:
 
 
 def _disagreement(job: LoggedJob, launches: Sequence[Launch]) -> Finding | None:
-    cards = [_card(job, launch, index) for index, launch in enumerate(launches)]
-    if found := _each_meets_itself(launches) or _ports_differ(launches, cards):
+    infos = [_info(job, launch, index) for index, launch in enumerate(launches)]
+    if found := _each_meets_itself(launches) or _ports_differ(launches, infos):
         return found
-    conflict = next(roll_call.conflicts(RollCall(nodes=cards)), None)
+    conflict = next(roll_call.conflicts(RollCall(nodes=infos)), None)
     if not conflict:
         return None
     if conflict.code is Code.DUPLICATE_NODE_RANK and any(one.task is not None for one in job.log.speakers):
@@ -246,21 +241,21 @@ def _each_meets_itself(launches: Sequence[Launch]) -> Finding | None:
     )
 
 
-def _ports_differ(launches: Sequence[Launch], cards: Sequence[NodeInfo]) -> Finding | None:
-    told = [(launch, card) for launch, card in zip(launches, cards, strict=True) if launch.number("port")]
-    strays = [(launch, card) for launch, card in told if launch.number("port") != told[0][0].number("port")]
+def _ports_differ(launches: Sequence[Launch], infos: Sequence[NodeInfo]) -> Finding | None:
+    told = [(launch, info) for launch, info in zip(launches, infos, strict=True) if launch.number("port")]
+    strays = [(launch, info) for launch, info in told if launch.number("port") != told[0][0].number("port")]
     if not strays:
         return None
-    (main, main_card), (stray, stray_card) = told[0], strays[0]
+    (main, main_info), (stray, stray_info) = told[0], strays[0]
     return proven(
         Code.PORT_MISMATCH,
-        f"{main_card.host} uses port {main.text('port')}, but {stray_card.host} uses port {stray.text('port')}",
+        f"{main_info.host} uses port {main.text('port')}, but {stray_info.host} uses port {stray.text('port')}",
         *(launch.values["port"][1] for launch, _ in [told[0], *strays[:4]]),
         fix=f"Use one port on every node (--main_process_port, --master_port), such as {main.text('port')}.",
     )
 
 
-def _card(job: LoggedJob, launch: Launch, index: int) -> NodeInfo:
+def _info(job: LoggedJob, launch: Launch, index: int) -> NodeInfo:
     def setting(name: str, default: int) -> Setting[int]:
         value = launch.number(name)
         return (

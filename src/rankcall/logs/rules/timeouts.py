@@ -5,31 +5,19 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from rankcall.diagnose import fixes
+from rankcall.diagnose.crash import out_of_step
+from rankcall.diagnose.guesses import LEFT, MISMATCH, STUCK, likely, proven
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, is_timeout, said
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import (
-    EARLY,
-    MISMATCH,
-    RERUN,
-    STUCK,
-    TEST,
-    LoggedJob,
-    blame,
-    first_timeout,
-    is_chore,
-    likely,
-    places,
-    proven,
-)
+from rankcall.logs.reconstruct.job import EARLY, RERUN, LoggedJob, blame, first_timeout, is_chore, places
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
+from rankcall.model.ranks import UNKNOWN_RANK
 
 ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
 
-_WORKING = re.compile(r"(?i)tokeniz|preprocess|\bsav(?:e|ing)|download|evaluat|validat|compil|building|loading|generat")
-_LEAVING = re.compile(r"(?i)\b(?:finished|done|exiting|exhausted|no more|early stop\w*|stopping early)\b")
-_DIGITS = re.compile(r"\d+")
 _BUSY = (Code.RANK_BUSY, "a rank worked by itself for longer than the timeout")
 _BLOCKED = (Code.DATA_PATH_BLOCKED, "a firewall, or the wrong interface, keeps the data from getting through")
 _P2P = (Code.GPU_P2P_BROKEN, "PCI ACS or the IOMMU swallows transfers between the GPUs")
@@ -56,18 +44,24 @@ def build_lock(job: LoggedJob) -> Finding | None:
     )
 
 
-def loader_timed_out(job: LoggedJob) -> Finding | None:
-    views = [view for view in job.own_faults if "DataLoader timed out" in said(view)]
-    if not views or len(views) < len(job.own_faults):
+def monitor_fired(job: LoggedJob) -> Finding | None:
+    """torch's heartbeat monitor ends a rank whose watchdog thread is itself stuck, so no collective is named."""
+    if job.log.first(Kind.WORK, Kind.WORK_COUNTS) or not (one := job.log.first(Kind.WATCHDOG_STUCK)):
         return None
-    ranks = [view.rank for view in views if view.rank >= 0]
-    found = proven(
-        Code.RANK_STUCK,
-        f"{words.ranks(ranks) if ranks else 'a rank'} got no batch from the loader's workers in time",
-        job.log.first(Kind.LOADER_TIMEOUT),
-        fix=f"Try num_workers=0: a lock held during fork, or slow storage, stalls workers. {RERUN}",
-    )
-    return blame(found, job, ranks, views)
+    hung = [view for view in job.snapshot.ranks if is_timeout(view)]
+    who = words.ranks([view.rank for view in hung] or [UNKNOWN_RANK])
+    causes = [
+        (Code.RANK_STUCK, "a thread held the GIL inside a CUDA call that never returned"),
+        MISMATCH,
+        (Code.GPU_FAULT, "a GPU hung: `dmesg -T` shows Xid lines"),
+    ]
+    summary = f"{who} hung in a call to CUDA or NCCL, until torch's monitor ended the job"
+    return structs.replace(likely(Code.RANK_STUCK, summary, one, causes=causes, fix=RERUN), locations=places(hung))
+
+
+def stood_apart(job: LoggedJob) -> Finding | None:
+    """The live rule, for a log in which only some ranks' watchdogs printed their calls."""
+    return None if job.recorded else out_of_step.stood_apart(job.snapshot)
 
 
 def absent_ranks(job: LoggedJob) -> Finding | None:
@@ -80,22 +74,19 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
     who, timeout = words.ranks(absent), first_timeout(job)
     last = _last_line(job, absent)
     work = _chore(job, absent, timeout)
-    waited = f"{words.ranks(ranks) if (ranks := [v.rank for v in waiters if v.rank >= 0]) else 'the others'} timed out"
+    waited = f"{words.ranks(view.rank for view in waiters)} timed out"
     fix = "Do that work before the job or on every rank, or raise the timeout (--collective_timeout)."
     if work and work["elapsed"] and timeout and (named or len(absent) == 1) and _lasted(work, timeout):
         found = proven(Code.RANK_BUSY, f"{who} was still at work when {waited}", work, timeout, fix=fix)
-    elif farewell(job, absent):
-        fix = f"Give every rank the same number of batches, or use DDP's join. {RERUN}"
-        causes = [(Code.RANK_LEFT_EARLY, "it ran out of data, or stopped by itself"), STUCK]
-        found = likely(Code.RANK_LEFT_EARLY, f"{who} had left when {waited}", *last, timeout, causes=causes, fix=fix)
-    elif sign := work or next((one for one in last if _WORKING.search(one.text)), None):
+    elif work:
         causes = [_BUSY, MISMATCH, STUCK]
         summary = f"{who} seems to have been at work when {waited}"
-        found = likely(Code.RANK_BUSY, summary, sign, timeout, causes=causes, fix=f"{fix} {RERUN}")
+        found = likely(Code.RANK_BUSY, summary, work, timeout, causes=causes, fix=f"{fix} {RERUN}")
     else:
         why = not named and f"No timeout was reported by {who}, though the launcher may just have been quicker."
         summary = f"{waited} waiting for {who}"
-        found = likely(Code.RANK_STUCK, summary, *last, timeout, why, causes=[STUCK, _BUSY, MISMATCH], fix=RERUN)
+        fix = f"Look at what {who} does that the others do not: a save, an evaluation, a slow batch. {RERUN}"
+        found = likely(Code.RANK_STUCK, summary, *last, timeout, why, causes=[STUCK, _BUSY, MISMATCH, LEFT], fix=fix)
     return blame(found, job, absent, waiters)
 
 
@@ -103,17 +94,6 @@ def _last_line(job: LoggedJob, ranks: Sequence[int]) -> list[Match]:
     """The script's last line that names one of these ranks, if there is one."""
     wanted = set(ranks)
     return [one for one in job.log.all(Kind.MENTION) if one.number("rank") in wanted][-1:]
-
-
-def farewell(job: LoggedJob, ranks: Sequence[int]) -> Match | None:
-    """The last line about these ranks, if it says that they are done with the job and not with a step of it."""
-    last = next(iter(_last_line(job, ranks)), None)
-    if not last or not _LEAVING.search(last.text) or _WORKING.search(last.text):
-        return None
-    # What the ranks that went on have said too, such as `rank 2 finished epoch 7`, is routine.
-    gone, wording = set(ranks), _DIGITS.sub("", last.text)
-    others = (one for one in job.log.all(Kind.MENTION) if one.number("rank") not in gone)
-    return None if any(_DIGITS.sub("", one.text) == wording for one in others) else last
 
 
 def _named_absent(job: LoggedJob) -> list[int]:
@@ -137,7 +117,11 @@ def _silent(job: LoggedJob) -> list[int]:
     awaited = {one["group"] for one in counts if one["seq"]}
     enqueued = {job.topology.rank(one.place) for one in counts if one["group"] in awaited}
     rest = [rank for rank in range(job.snapshot.world) if rank not in failed and rank not in enqueued]
-    if -1 in failed or len(awaited) > 1 or any(one.place.rank not in (None, one.number("rank")) for one in counts):
+    if (
+        UNKNOWN_RANK in failed
+        or len(awaited) > 1
+        or any(one.place.rank not in (None, one.number("rank")) for one in counts)
+    ):
         return []  # Who spoke, or who belongs to the group, is unknown.
     if job.topology.several_nodes:
         # A rank between two that are heard on one node is on that node too.
@@ -148,7 +132,7 @@ def _silent(job: LoggedJob) -> list[int]:
 
 
 def _chore(job: LoggedJob, absent: Sequence[int], timeout: Match | None) -> Match | None:
-    """An unfinished bar with a title, or word of a save, as those ranks' last output. Unlabelled, it is rank 0's."""
+    """Their last output, if it is an unfinished bar or a library's word of a save. Unlabelled, it is rank 0's."""
     ranks = set(absent)
     seen = [one for one in job.log.all(Kind.PROGRESS, Kind.CHORE) if (job.topology.rank(one.place) or 0) in ranks]
     seen = [one for one in seen if not timeout or one.place.file == timeout.place.file] or seen
@@ -187,15 +171,13 @@ def first_transfer(job: LoggedJob) -> Finding | None:
         where, route, causes = "between the GPUs", routes.get("P2P"), [_P2P, STUCK]
     else:
         return None
-    aftermath = any("mt19937" in trace.raised.message for trace in job.log.traces if trace.raised)
     found = likely(
         causes[0][0],
         f"NCCL started, but its first transfers {where} never finished",
         route,
         stuck,
-        aftermath and "The invalid random state is what the unfinished broadcast left behind.",
-        causes=causes,
-        fix=TEST + " NCCL_P2P_DISABLE=1 gets round a broken pair, more slowly." * (causes[0] is _P2P),
+        causes=[*causes, MISMATCH],
+        fix=fixes.NO_P2P if causes[0] is _P2P else fixes.TRY_THE_LINKS,
     )
     return structs.replace(found, locations=places(job.snapshot.ranks))
 
@@ -206,11 +188,11 @@ def undecided(job: LoggedJob) -> Finding:
     timeout = first_timeout(job)
     lost = (Code.NODE_LOST, "a node, or the network between two, went away")
     if timeout and (ranks := {view.rank for view in failed if is_timeout(view)}):
-        everyone = len(ranks) == job.snapshot.world > 1 and -1 not in ranks
+        everyone = len(ranks) == job.snapshot.world > 1 and UNKNOWN_RANK not in ranks
         same = len({(one["seq"], one["op"], one["inputs"]) for one in job.log.all(Kind.WORK)}) == 1
-        who = "every rank" if everyone else words.ranks(ranks - {-1}) if ranks - {-1} else "a rank"
+        who = "every rank" if everyone else words.ranks(ranks)
         summary = f"{who} timed out{' in the same collective' * (same and len(ranks) > 1)}; the log does not show why"
-        hardware = (Code.GPU_UNAVAILABLE, "a GPU hung, or fell off the bus: `dmesg -T` shows Xid lines")
+        hardware = (Code.GPU_FAULT, "a GPU hung, or fell off the bus: `dmesg -T` shows Xid lines")
         link = lost if job.topology.several_nodes else (Code.GPU_P2P_BROKEN, "a link between two GPUs failed")
         causes = [STUCK, MISMATCH, _BUSY, link]
         if everyone:
@@ -222,7 +204,7 @@ def undecided(job: LoggedJob) -> Finding:
     else:
         summary = "ranks failed while communicating, and these logs do not show who failed first"
         causes = [(Code.RANK_CRASHED, "a rank failed whose output is not here: pass every node's log"), lost]
-        causes.append((Code.RANK_LEFT_EARLY, "a rank ran out of data and exited"))
+        causes += [LEFT, MISMATCH]
     quote = timeout or job.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED) or "".join(map(said, failed[:1]))[:400]
     found = likely(Code.CAUSE_UNKNOWN, summary, quote, causes=causes, fix=RERUN)
     return structs.replace(found, locations=places(failed))

@@ -6,24 +6,24 @@ from rankcall.diagnose.host.checklist import findings
 from rankcall.diagnose.network.in_use import in_use
 from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
-from rankcall.model.failures import Ending, Raised
+from rankcall.model.failures import Clue, ClueKind, Ending, Raised
 from rankcall.model.finding import BrokenPath, Finding, PathEnd
-from rankcall.model.hosts import Clue, Limits
+from rankcall.model.hosts import Limits
 from rankcall.model.ranks import JobSnapshot, RankView
 
 
 def cause(message="", signal="", clue=None, status=1, ours=False, causes=(), suspects=()):
-    ending = Ending(None if signal else status, signal, ours, [clue.saying("so much")] if clue else [])
+    ending = Ending(None if signal else status, signal, ours, [Clue(clue)] if clue else [])
     raised = Raised(*message.split(": ", 1), causes=causes) if message else None
     view = RankView(rank=3, host="gpu-a", ending=ending, raised=raised)
-    return host_cause(view, JobSnapshot(world=4, ranks=[view], suspects=suspects))
+    return host_cause([view], JobSnapshot(world=4, ranks=[view], suspects=suspects))
 
 
 @pytest.mark.fires("shm-too-small", "disk-full", "gpu-out-of-memory", "host-out-of-memory", "memlock-too-low")
 @pytest.mark.parametrize(
     ("evidence", "verdict"),
     [
-        ({"signal": "SIGBUS", "clue": Clue.SHM_SHORT}, "shm-too-small proven"),
+        ({"signal": "SIGBUS", "clue": ClueKind.SHM_SHORT}, "shm-too-small proven"),
         ({"signal": "SIGBUS"}, "shm-too-small likely"),
         (
             {"message": "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error."},
@@ -39,8 +39,8 @@ def cause(message="", signal="", clue=None, status=1, ours=False, causes=(), sus
             "gpu-out-of-memory proven",
         ),
         ({"message": "KeyError: 'x'", "causes": ["RuntimeError: CUDA out of memory."]}, "gpu-out-of-memory likely"),
-        ({"signal": "SIGKILL", "clue": Clue.OOM_VICTIM}, "host-out-of-memory proven"),
-        ({"status": 137, "clue": Clue.OOM_NEARBY}, "host-out-of-memory likely"),
+        ({"signal": "SIGKILL", "clue": ClueKind.OOM_VICTIM}, "host-out-of-memory proven"),
+        ({"status": 137, "clue": ClueKind.OOM_NEARBY}, "host-out-of-memory likely"),
         ({"message": "OSError: [Errno 24] Too many open files"}, "file-limit-too-low proven"),
         ({"message": "E: Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"}, "memlock-too-low likely"),
         ({"message": "E: Call to ibv_modify_qp failed with 101 Network is unreachable"}, "rdma-fault likely"),
@@ -62,11 +62,11 @@ def test_death_that_is_the_hosts_doing(evidence, verdict):
     "evidence",
     [
         {"signal": "SIGKILL"},
-        {"signal": "SIGKILL", "ours": True, "clue": Clue.OOM_NEARBY},
-        {"signal": "SIGBUS", "clue": Clue.SHM_ROOMY},
-        {"signal": "SIGSEGV", "clue": Clue.SHM_SHORT},
-        {"message": "KeyError: 'labels'", "clue": Clue.DISK_SHORT},
-        {"message": "KeyError: 'labels'", "clue": Clue.OOM_NEARBY},
+        {"signal": "SIGKILL", "ours": True, "clue": ClueKind.OOM_NEARBY},
+        {"signal": "SIGBUS", "clue": ClueKind.SHM_ROOMY},
+        {"signal": "SIGSEGV", "clue": ClueKind.SHM_SHORT},
+        {"message": "KeyError: 'labels'", "clue": ClueKind.DISK_SHORT},
+        {"message": "KeyError: 'labels'", "clue": ClueKind.OOM_NEARBY},
         {"message": "RuntimeError: CUDA error: an illegal memory access was encountered"},
     ],
 )
@@ -98,7 +98,7 @@ def test_broken_path_counts_only_while_the_ranks_use_it(second, used):
 def test_lock_that_finds_no_space_is_short_of_shared_memory_and_not_of_disk():
     stack = [Frame("/usr/lib/python3.11/multiprocessing/synchronize.py", 57, "__init__")]
     view = RankView(rank=0, host="gpu-a", raised=Raised("OSError", "[Errno 28] No space left on device", stack))
-    assert host_cause(view, JobSnapshot(world=1, ranks=[view])).code is Code.SHM_TOO_SMALL
+    assert host_cause([view], JobSnapshot(world=1, ranks=[view])).code is Code.SHM_TOO_SMALL
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import pytest
 
+from rankcall.diagnose import fixes
 from rankcall.diagnose.crash.root_cause import root_cause
 from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
@@ -84,7 +85,7 @@ def test_models_that_prepare_refuses_accuse_no_rank_of_crashing():
     message = "`prepare` got different models:\n  rank 0: [4] float32\n  rank 1: [4] bfloat16\nBuild the same model."
     refusal = Raised("rankcall.train.errors.ModelMismatchError", message, [SCRIPT])
     cause = cause_of(failed(0, refusal), failed(1, refusal))
-    assert (cause.code, cause.ranks, cause.fix) == (Code.MODEL_MISMATCH, (), "Build the same model.")
+    assert (cause.code, cause.ranks, cause.fix) == (Code.MODEL_MISMATCH, (), fixes.SAME_MODEL)
     assert "  rank 1: [4] bfloat16" in cause.evidence
 
 

@@ -128,7 +128,7 @@ NETWORK = [
         "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:799] connect [127.0.1.1]:2311: Connection refused")),
     fault("NCCL on lo hangs", "wrong-interface", [],
           m.nccl_starts("gpu-a", "lo", "127.0.0.1"), m.nccl_starts("gpu-b", "lo", "127.0.0.1", 1)),
-    fault("no such interface", "wrong-interface", [],
+    fault("no such interface", "wrong-interface", [0],
           m.nccl_error("Bootstrap : no socket interface found", 0, "internal error") + torchrun_fails(0, 1)),
     fault("two networks", "wrong-interface", [],
           m.nccl_starts("gpu-a", "eno1", "198.51.100.11"),
@@ -147,7 +147,7 @@ NETWORK = [
     fault("RDMA set-up", "rdma-fault", [], m.nccl_error("Call to ibv_modify_qp failed with error Invalid argument", 0)),
     fault("NCCL says versions differ", "version-mismatch", [],
           m.nccl_error("Mismatched NCCL version detected : rank 8 version 22705 rank 0 version 22602", 0, "invalid usage")),
-    fault("no peer access", "gpu-p2p-broken", [], m.nccl_error(
+    fault("no peer access", "gpu-p2p-broken", [0], m.nccl_error(
         "Cuda failure 'peer access is not supported between these two devices'", 0, "unhandled cuda error")),
 ]
 
@@ -168,15 +168,15 @@ HOSTS = [
           m.nccl_error("Call to ibv_reg_mr failed with error Cannot allocate memory", 1) + torchrun_fails(1, 1)),
     fault("NCCL's warning alone", "gpu-duplicate", [],
           "gpu-a:7:9 [0] init.cc:573 NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 17000\n"),
-    fault("an abort in C++", "gpu-unavailable", [3],
+    fault("an abort in C++", "gpu-fault", [3],
           STEPS + "terminate called after throwing an instance of 'c10::Error'\n"
           "  what():  CUDA error: uncorrectable ECC error encountered\n" + torchrun_fails(3, -6, old=True)),
     fault("an earlier run holds the GPU", "stale-state", [], traceback(
         "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 15.78 GiB total capacity; 1.20 GiB already "
         "allocated; 9.75 MiB free; 1.30 GiB reserved in total by PyTorch)") + m.deepspeed_fails(1)),
-    fault("fell off the bus", "gpu-unavailable", [], STEPS + time_out([0, 1, 3]) + torchrun_fails(0, -6),
+    fault("fell off the bus", "gpu-fault", [], STEPS + time_out([0, 1, 3]) + torchrun_fails(0, -6),
           "[8812.1] NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n"),
-    fault("ECC", "gpu-unavailable", None, crash("RuntimeError: CUDA error: uncorrectable ECC error encountered")),
+    fault("ECC", "gpu-fault", None, crash("RuntimeError: CUDA error: uncorrectable ECC error encountered")),
     fault("fabric manager", "gpu-unavailable", None, crash(
         "RuntimeError: Unexpected error from cudaGetDeviceCount(). Did you run some cuda functions before calling "
         "NumCudaDevices() that might have already set an error? Error 802: system not yet initialized")),
@@ -201,7 +201,7 @@ RUNNING = [
     fault("parameter counts", "model-mismatch", None, crash(
         "RuntimeError: DDP expects same model across all ranks, but Rank 2 has 291 params, while rank 0 has inconsistent "
         "293 params.")),
-    fault("a rank says it is done", "rank-left-early", [3],
+    fault("what a script says of a rank decides nothing", "rank-stuck", [3],
           STEPS + "rank 3 finished its shard\n" + time_out([0, 1, 2]) + torchrun_fails(0, -6)),
     fault("store wait while tokenizing", "rank-busy", [0], TOKENIZING + traceback(
         "RuntimeError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store by "
@@ -209,7 +209,8 @@ RUNNING = [
           + torchrun_fails(1, 1, ranks=2, old=True)),
     fault("Gloo barrier while tokenizing", "rank-busy", [0], TOKENIZING
           + "".join(traceback(m.GLOO_TIMEOUT, rank, (C10D, "barrier")) for rank in (1, 2, 3)) + torchrun_fails(1, 1)),
-    fault("a long upload", "rank-busy", [0], STEPS + "uploading the checkpoint\n" + time_out([1, 2, 3]) + torchrun_fails(1, -6)),
+    fault("a long save", "rank-busy", [0],
+          STEPS + "Saving model checkpoint to out\n" + time_out([1, 2, 3]) + torchrun_fails(1, -6)),
     fault("an absurd length is no lack of memory", "data-corrupted", [], crash(
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.", 2, (C10D, "all_gather_object"))),
     fault("garbage while out of step", "collective-mismatch", [0],

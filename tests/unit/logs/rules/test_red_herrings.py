@@ -74,7 +74,8 @@ OVERRULED = {
         fingerprints(0, "BROADCAST", 2, "ALLREDUCE") + fingerprints(1, "BROADCAST", 2, "ALLREDUCE")
         + torchrun_fails(0, 1, ranks=8)]),
     "our Accelerator's debug mode raises on the innocent too": (("collective-mismatch", []), [
-        crash("RuntimeError: The ranks do not agree on this collective:\n  ranks 0-1: [8]\n  ranks 2-3: [9]", 0)]),
+        crash("rankcall.train.errors.DistributedOperationException: The ranks do not agree on this collective:\n"
+              "  ranks 0-1: [8]\n  ranks 2-3: [9]", 0)]),
     "an earlier run in the same nohup.out": (("gpu-out-of-memory", [1]), [
         crash("KeyError: 'labels'", 2) + STEPS + second_run(crash("RuntimeError: CUDA out of memory.", 1))]),
     "the script prints its unused defaults on each node": (None, [ARGUMENTS + PREPARING, ARGUMENTS + PREPARING]),

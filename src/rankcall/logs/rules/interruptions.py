@@ -1,0 +1,134 @@
+"""Jobs that a user or the scheduler stopped, and the signs that such a job had already hung."""
+
+import re
+from datetime import datetime
+from itertools import pairwise
+
+from msgspec import structs
+
+from rankcall.diagnose import agent_faults, fixes
+from rankcall.diagnose.guesses import MISMATCH, STUCK, likely, proven
+from rankcall.diagnose.locations import locations
+from rankcall.diagnose.secondary_failures import is_timeout, said
+from rankcall.logs.model import Kind, Match
+from rankcall.logs.reconstruct.exits import signal_name
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+from rankcall.model.stacks import passes_through
+
+# A job counts as hung if it was silent for this many seconds, and for this many times its usual pause.
+SILENCE, PAUSES = 600, 20
+ZONE_STEP = 900  # Time zones differ by multiples of this many seconds.
+
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)")
+_MEETING = re.compile(
+    r"torch/distributed/(?:rendezvous|elastic/rendezvous/\w+|elastic/utils/store)\.py:|:_store_based_barrier"
+)
+# slurmstepd's reasons.
+_REASONS = {
+    "TIME LIMIT": ("at its time limit", "Ask for more time (--time), or save checkpoints and resume."),
+    "PREEMPTION": ("to make room for another", "Resume from the last checkpoint; --requeue restarts the job for you."),
+    "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
+}
+_CANCELLED = ("on request", "If you did not cancel it, `sacct -j JOB -o State%30` shows who did.")
+
+
+def interrupted(job: LoggedJob) -> Finding | None:
+    """A signal to the launcher is the cause only if nothing had failed before it."""
+    signalled, cancelled = job.log.first(Kind.SIGNALLED), job.log.first(Kind.CANCELLED)
+    pressed = [view for view in job.snapshot.ranks if view.raised and view.raised.type == "KeyboardInterrupt"]
+    keyboard = any(trace.raised and trace.raised.type == "KeyboardInterrupt" for trace in job.log.traces)
+    signs = [one for one in (signalled, cancelled) if one]
+    if not (signs or keyboard) or _failed_earlier(job, signs):
+        return None
+    if cancelled:
+        when, fix = _REASONS.get(cancelled["why"].strip(), _CANCELLED)
+        found = proven(Code.INTERRUPTED, f"Slurm stopped the job {when}", cancelled, fix=fix)
+    else:
+        signal = signal_name(signalled["signal"]) if signalled else "SIGINT"
+        host = job.topology.host(signalled.place.source) if signalled else ""
+        found = agent_faults.interrupted(host, signal).noting(*map(str, signs))
+        if not host:
+            found = structs.replace(found, summary=f"the launcher received {signal}", nodes=[])
+        if signal == "SIGHUP":
+            found = structs.replace(found, fix="Start the job under tmux or a scheduler: torchrun overrides nohup.")
+    progress = [f"Its last sign of progress was {one}" for one in job.log.all(Kind.PROGRESS)[-1:]]
+    places = locations((view, view.raised.stack) for view in pressed if view.raised)
+    return structs.replace(found, locations=places).noting(*progress)
+
+
+def _failed_earlier(job: LoggedJob, signs: list[Match]) -> bool:
+    def before(one: Match | None, file: str, line: int) -> bool:
+        return one is not None and (one.place.file != file or line < one.place.line)
+
+    first = min(signs, key=lambda one: one.place.line, default=None)
+    if first is None:
+        return bool(job.own_faults or job.log.first(Kind.WORK))
+    scheduled = any(one["why"] for one in signs)
+    if any(
+        before(first, one.place.file, one.place.line) and "timeout" in one["what"] for one in job.log.all(Kind.WORK)
+    ):
+        return True
+    # Other nodes feel the interruption as a lost peer, so only the signalled node's own file gives an order.
+    ends = job.log.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED)
+    if not scheduled and any(first.place.follows(one.place) for one in ends):
+        return True
+    own = {view.raised.type for view in job.own_faults if view.raised and "killed by signal" not in said(view)}
+    own |= {view.raised.type for view in job.snapshot.ranks if view.raised and is_timeout(view)}
+    return any(
+        trace.raised and trace.raised.type in own and before(first, trace.place.file, trace.place.line)
+        for trace in job.log.traces
+    ) or any(
+        view.ending and view.ending.signal in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGKILL") and ends and not scheduled
+        for view in job.own_faults
+    )
+
+
+def hung_before(job: LoggedJob, stopped: Finding) -> Finding | None:
+    """Users and time limits end jobs that hang. `stopped` is the finding for the interruption itself."""
+    ended = f"Then {stopped.summary}."
+    traces = [trace for trace in job.log.traces if trace.raised and trace.stack]
+    if traces and not job.trained and all(passes_through(trace.stack, _MEETING) for trace in traces):
+        causes = [
+            (Code.NODE_MISSING, "fewer ranks or nodes were started than the job is set to have"),
+            (Code.MAIN_UNREACHABLE, "a node cannot reach the main address and port"),
+        ]
+        summary = "the job hung at its start, waiting for ranks that never joined"
+        where = f"{traces[0].place}: it was still waiting there."
+        found = likely(Code.NODE_MISSING, summary, where, ended, causes=causes, fix=fixes.CHECK_THE_NODES)
+    elif sign := _long_silence(job) or _ignored_ctrl_c(job):
+        found = likely(
+            Code.JOB_STALLED, "the job hung, and was then stopped", sign, ended, causes=[STUCK, MISMATCH], fix=RERUN
+        )
+    else:
+        return None
+    return structs.replace(found, locations=stopped.locations)
+
+
+def _ignored_ctrl_c(job: LoggedJob) -> str:
+    """Python raises KeyboardInterrupt within a step, unless the rank is blocked in native code."""
+    deaf = [one for one in job.log.all(Kind.UNRESPONSIVE) if signal_name(one["signal"]) == "SIGINT"]
+    return f"A rank did not react to Ctrl-C, as when it is blocked in a collective: {deaf[0]}" if deaf else ""
+
+
+def _long_silence(job: LoggedJob) -> str:
+    """The time from a log's last step to the stop, if the steps had been regular and nothing was printed after them."""
+    stop = job.log.first(Kind.CANCELLED, Kind.SIGNALLED)
+    steps = [one for one in job.log.all(Kind.PROGRESS) if stop and stop.place.follows(one.place)][-3:]
+    times = [time for one in [*steps, stop] if one and (time := _time_of(one))]
+    if len(times) < 4 or not job.ends_on(steps[-1].place, within=2):
+        return ""
+    *pauses, silence = ((later - earlier).total_seconds() for earlier, later in pairwise(times))
+    usual = max(1, *pauses)
+    if silence < max(SILENCE, PAUSES * usual) or silence % ZONE_STEP <= 2 * usual:
+        return ""  # The two clocks may also be in different time zones.
+    return f"It printed a step every {words.duration(usual)}, and then none for {words.duration(silence)}: {steps[-1]}"
+
+
+def _time_of(line: Match) -> datetime | None:
+    try:
+        return datetime.fromisoformat("T".join(found.groups())) if (found := _TIME.search(line.text)) else None
+    except ValueError:
+        return None
