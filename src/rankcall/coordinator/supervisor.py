@@ -11,6 +11,7 @@ from rankcall.diagnose import agent_faults
 from rankcall.diagnose.crash.root_cause import awaits_status, root_cause
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Severity
+from rankcall.model.nodes import NodeView
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import Absence, JobSnapshot, RankView
 from rankcall.wire import messages
@@ -85,6 +86,7 @@ class Supervisor:
         self._attempt = _Attempt(attempt, Watchdog(plan.policy))
         self._pending: _PendingSnapshot | None = None
         self._snapshots = 0
+        self._hardware: dict[int, NodeView | None] = {}  # What each node told last.
         self._curious: set[int] = set()
         self._warnings: dict[object, Finding] = {}
         self._troubles: list[Finding] = []
@@ -110,11 +112,13 @@ class Supervisor:
                     attempt.failed_at, attempt.judge_at, self._pending = now, now + SETTLE, None
                 if len(attempt.failed) < self._plan.world:
                     attempt.failed.append(rank)
-            case messages.Views(number, views) if self._pending and self._pending.number == number:
+            case messages.Views(number, views, hardware) if self._pending and self._pending.number == number:
                 self._pending.views[node] = self._own(node, views)
+                self._hardware[node] = hardware
                 self._pending.awaited.discard(node)
                 return [] if self._pending.awaited else self._conclude(self._pending, now)
-            case messages.Finished(attempt.number, views):
+            case messages.Finished(attempt.number, views, hardware):
+                self._hardware[node] = hardware
                 attempt.finished[node] = self._own(node, views)
                 return self._close(now) if len(attempt.finished) == len(self._nodes) else []
             case messages.Ready(number) if number == attempt.number + 1:
@@ -224,7 +228,8 @@ class Supervisor:
         ]
         ranks = [view for node in sorted(views) for view in views[node]]
         suspects = [finding for finding in self._warnings.values() if finding.severity is Severity.WARNING]
-        return JobSnapshot(world=self._plan.world, ranks=ranks, absent=absent, suspects=suspects)
+        nodes = [hardware for node in sorted(views) if (hardware := self._hardware.get(node))]
+        return JobSnapshot(world=self._plan.world, ranks=ranks, absent=absent, nodes=nodes, suspects=suspects)
 
     def _close(self, now: float) -> list[Send]:
         """Ends the attempt once no node's ranks can need the store any more."""

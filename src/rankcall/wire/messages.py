@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from rankcall.model.finding import Finding
+from rankcall.model.nodes import NodeView
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import JobSnapshot, Progress, RankView
 from rankcall.model.rendezvous import NodeInfo
@@ -99,6 +100,7 @@ class TakeSnapshot(_Message, frozen=True):
 class Views(_Message, frozen=True):
     number: int
     views: Sequence[RankView]
+    node: NodeView | None = None
 
 
 class Finished(_Message, frozen=True):
@@ -106,6 +108,7 @@ class Finished(_Message, frozen=True):
 
     attempt: int
     views: Sequence[RankView] = ()
+    node: NodeView | None = None
 
 
 class Leaving(_Message, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -10,6 +11,7 @@ from typing import Protocol
 import msgspec
 
 from rankcall.agent.journal import Journal
+from rankcall.agent.node_monitor import NodeMonitor
 from rankcall.agent.rendezvous.join import Membership, describe
 from rankcall.agent.rendezvous.uplink import Uplink
 from rankcall.coordinator.actions import MAIN
@@ -58,6 +60,7 @@ class Session:
         self._parcels: dict[int, dict[int, bytes]] = {}
         self._post = asyncio.Event()
         self._tasks = Tasks()
+        self._hardware = NodeMonitor(self.plan, self.node, os.environ, self._tasks, self.publish)
         self._uplink = Uplink(membership, self._deliver, self._stand_in)
         self._tasks.start(self._beat())
 
@@ -81,6 +84,10 @@ class Session:
         """Ends the job on every node. Where several leave at once, the coordinator picks one cause for all."""
         self.send(redact_all(messages.Leaving(cause, signal), self.journal.secrets))
         self._loop.call_later(ECHO_TIMEOUT, self._deliver, Stop(cause, self.attempt, True, signal))
+
+    async def finish(self, views: Sequence[RankView]) -> None:
+        """Tells the coordinator that all of this node's ranks have ended."""
+        self.send(messages.Finished(self.attempt, views, await self._hardware.view()))
 
     async def next_attempt(self) -> None:
         """Waits until every node is ready to start its ranks again, or until the job has ended."""
@@ -153,14 +160,18 @@ class Session:
 
     async def _answer_snapshot(self, number: int) -> None:
         views: Sequence[RankView] = ()
+        hardware = self._tasks.start(self._hardware.view())
         try:
             views = await self.watched.snapshot() if self.watched else ()
         except Exception as error:
             self.journal.note([agent_faults.own_fault("looking at the ranks", error)])
-        self.send(messages.Views(number, views))
+        self._hardware.hear(views)
+        self.send(messages.Views(number, views, await hardware))
 
     async def _beat(self) -> None:
         while True:
+            if self.watched:
+                self._hardware.start()
             self.send(messages.Beat(self.attempt, self.watched.progress() if self.watched else ()))
             await asyncio.sleep(BEAT_EVERY if self.watched else IDLE_BEAT_EVERY)
 

@@ -28,7 +28,7 @@ from rankcall.model.request import Options, Shape
 from rankcall.model.setting import Setting
 from rankcall.wire import handshake
 from rankcall.wire.background import Tasks, first_of
-from rankcall.wire.messages import Failing, Finished, Stop
+from rankcall.wire.messages import Failing, Stop
 from rankcall.wire.sockets import SIDE_PORT
 
 UNMET_AFTER = 10.0
@@ -79,7 +79,7 @@ class WatchedAttempt:
         """The ranks are gone: waits briefly for the verdict that is still due."""
         await self._report_failures()
         if session := self.session:
-            session.send(Finished(0, await self._hub.snapshot()))
+            await session.finish(await self._hub.snapshot())
             await first_of(session.stopped, session.over, timeout=VERDICT_TIMEOUT)
             if session.stopped.done():
                 self._journal.fail(session.stopped.result().cause)
