@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from rankcall.coordinator.stragglers import StragglerDetector
 from rankcall.coordinator.wait_times import WaitTimes
+from rankcall.diagnose.crash import own_fault
 from rankcall.diagnose.hang import rules, stalls
 from rankcall.diagnose.hang.wait_graph import Waits
+from rankcall.diagnose.host import hardware_faults
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Severity
@@ -101,7 +103,7 @@ class Watchdog:
         if (proof := rules.prove(waits, patient=still.longest(now) < IDLE_NOTICE)) and self._heeds(proof.finding):
             return [proof.finding] if self._seen_twice(proof, waits, now) else []
         self._observation = None
-        findings = self._suspicions(waits, now)
+        findings = [hardware_faults.explain(finding, snapshot) for finding in self._suspicions(waits, now)]
         # These never stop the job, and each is told once.
         asides = [rules.silent_mismatch(waits), stalls.lingering(snapshot, wedged) if wedged else None]
         return findings + [aside for aside in asides if aside and self._is_due(_place(aside), 1)]
@@ -192,7 +194,8 @@ class Watchdog:
             culprits = [waits.views[rank] for rank in finding.ranks]
             if not culprits or any(view.still >= timeout - 1 or view.ending for view in culprits):
                 lasted = f"The wait has lasted {words.duration(waited)}, and hang_timeout is {words.duration(timeout)}."
-                return rules.as_cause(finding, lasted)
+                unwinding = own_fault.on_its_way_out(culprits or waits.snapshot.ranks, waits.snapshot)
+                return rules.as_cause(unwinding or finding, lasted)
         return None
 
     def remarks(self, now: float) -> list[Finding]:

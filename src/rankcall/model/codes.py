@@ -57,6 +57,11 @@ class Code(str, Enum):
     NODE_LOST = "node-lost"
     INTERRUPTED = "interrupted"
     CAUSE_UNKNOWN = "cause-unknown"
+    # Training wrongly
+    WEIGHTS_DIVERGED = "weights-diverged"
+    NOT_FINITE = "not-finite"
+    DATA_DUPLICATED = "data-duplicated"
+    DATA_NOT_RESHUFFLED = "data-not-reshuffled"
     # rankcall's own trouble
     WATCH_DEGRADED = "watch-degraded"
 

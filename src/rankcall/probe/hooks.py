@@ -11,7 +11,7 @@ import os
 import time
 from typing import Any, Callable
 
-from . import state
+from . import state, training
 from .backends import NCCL_RECORDED_FROM, backends_of, version_of
 from .groups import Group, GroupRegistry, registry
 from .session import current
@@ -38,6 +38,8 @@ def install(torch: Any) -> None:
     ]
     for owner, name, wrap in wrappers:
         state.contained(_replace, torch, owner, name, wrap)
+    replace, hide = functools.partial(_replace, torch), functools.partial(_hide_from_compiler, torch)
+    state.contained(training.install, torch, replace, hide, lambda: current().recorded())
 
 
 def _replace(torch: Any, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:

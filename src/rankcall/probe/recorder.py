@@ -88,6 +88,14 @@ class Recorder:
                 view["issued"] = max(view.get("issued") or 0, _sequence_number(process_group))
         return found
 
+    def all_entries(self) -> list[list[dict[str, Any]]] | None:
+        """Each backend's entries, without frames. A graph's replays and Gloo's sends and recvs leave none."""
+        self.discover()
+        sends = self.registry.transfers or any(group.finished for group in self.registry.groups)
+        if self.unrecorded or self.registry.graphs or sends:
+            return None
+        return [pickle.loads(dump(True, False, False)).get("entries", []) for dump in self.dumps.values()]
+
     def _may_query_events(self) -> bool:
         """A captured send or recv leaves an entry that points to its CUDA event, which only the cache keeps alive."""
         return not self.registry.captures and not (self.registry.graphs and _first_set(_EVENT_CACHE) in _FALSE)

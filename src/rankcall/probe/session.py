@@ -11,7 +11,7 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Iterator
 
-from . import model_state, stacks, state, threads
+from . import model_state, stacks, state, threads, training
 from .exits import Exits
 from .link import Link
 
@@ -75,6 +75,11 @@ class Session:
         with self._reading() as recorder:
             return recorder.floors() if recorder else {}
 
+    def recorded(self) -> list[list[dict[str, Any]]] | None:
+        """For the training checks: each recorder's entries, or None if some of the rank's traffic has none."""
+        with self._reading() as recorder:
+            return recorder.all_entries() if recorder else None
+
     def failing(self, error: BaseException) -> None:
         self.failed = True
         self._send("view", **self.exits.failure(error), **self._view(last=True))
@@ -107,6 +112,7 @@ class Session:
             return
         try:
             self._check_accelerate()
+            self._send_samples(training.flush(self.failed))
             if not self.failed:
                 self._send("view", **self._view(last=True), leaving=True, **self.exits.manner())
         finally:
@@ -135,6 +141,7 @@ class Session:
         while self.link is not None and self.link.open and not self.over:
             asked = self.link.receive(PERIOD * (0.5 + self.samples * _GOLDEN % 1))
             try:
+                self._send_samples(training.take())
                 waiting = self._sample()
                 if (self.moves, waiting) != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
                     said = (self.moves, waiting)
@@ -227,6 +234,10 @@ class Session:
             view["module"] = model_state.running_module(frames)
             if self.failed or (frames and stacks.position(frames[0])[0]):
                 view["unused"] = model_state.unused_parameters()
+
+    def _send_samples(self, samples: list[dict[str, Any]]) -> None:
+        if samples:
+            self._send("training", samples=samples)
 
     def _tell(self, what: str, detail: str) -> None:
         if what not in self.told:

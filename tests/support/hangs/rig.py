@@ -80,6 +80,7 @@ class Outcome:
     snapshot: JobSnapshot | None = None
     endings: dict = field(default_factory=dict)
     pids: dict = field(default_factory=dict)
+    samples: list = field(default_factory=list)  # Of the training checks.
 
     @property
     def cause(self):
@@ -157,6 +158,7 @@ async def _run(outcome, world, options, until, variables):
         outcome.endings = known or {None: None}
         await hub.close()
     outcome.findings += listener.notices
+    outcome.samples += hub.samples()
     return outcome
 
 

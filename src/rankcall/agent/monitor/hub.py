@@ -18,12 +18,14 @@ from rankcall.agent.monitor.redact import Redactor
 from rankcall.agent.monitor.server import ProbeServer
 from rankcall.agent.monitor.snapshot import Snapshotter
 from rankcall.agent.tempdir import private_folder
+from rankcall.agent.training_samples import SampleQueue
 from rankcall.collect.process import processes
 from rankcall.diagnose import probe_faults
 from rankcall.model.failures import Ending
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import Progress, RankView
 from rankcall.model.request import Options
+from rankcall.model.training import Sample
 
 BOOT = str(Path(__file__).parents[2] / "probe" / "boot")
 PRINTING_TIME = 0.1  # torch holds back a traceback until our hook has returned.
@@ -58,6 +60,7 @@ class ProbeHub:
         self._redactor = Redactor()
         self._snapshotter = Snapshotter(host, self._slots, self._files, self._redactor)
         self._server = ProbeServer(self._handle, self._snapshotter.heard)
+        self._samples = SampleQueue(self._redactor.redact)
         self._told: set[object] = set()
         self._upkeep: asyncio.Task[None] | None = None
 
@@ -76,8 +79,8 @@ class ProbeHub:
             self._notice(probe_faults.unwatched(self.host, f"The probe's socket could not be made: {error}"))
 
     async def close(self) -> None:
-        for task in filter(None, [self._upkeep, self._snapshotter.ras_query]):
-            task.cancel()
+        if self._upkeep:
+            self._upkeep.cancel()
         self._server.close()
         if self.folder:
             self._files.sweep(())
@@ -86,13 +89,14 @@ class ProbeHub:
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, with what loads the probe."""
         self._redactor.hide(env)
-        self._snapshotter.environ = env
         if not self._server.is_open:
             return dict(env)
         path = env.get("PYTHONPATH")  # An empty entry would stand for the working folder.
         ours = {"PYTHONPATH": BOOT + os.pathsep + path if path else BOOT, "RANKCALL_PROBE": str(self.folder)}
         if self.options.collective_timeout:
             ours["RANKCALL_PROBE_TIMEOUT"] = str(self.options.collective_timeout)
+        if self.options.policy.ignore:
+            ours["RANKCALL_PROBE_IGNORE"] = ",".join(sorted(self.options.policy.ignore))
         return {**env, **ours}
 
     def adopt(self, rank: int, pid: int) -> None:
@@ -112,6 +116,10 @@ class ProbeHub:
 
     def progress(self) -> list[Progress]:
         return [slot.pulse() for slot in self._slots.values()]
+
+    def samples(self) -> list[Sample]:
+        """What the training checks have sent since the last call."""
+        return self._samples.take()
 
     async def snapshot(self) -> list[RankView]:
         """All that is known of each local rank, within a second."""
@@ -142,6 +150,8 @@ class ProbeHub:
                 peer.thread = message
             case messages.Member(ours=True):
                 slot.offer(peer, claims=True)
+            case messages.Training() if peer is slot.peer:
+                self._samples.add(slot.rank, message.samples)
             case messages.Note() if peer is slot.peer:
                 self._note(message)
             case messages.View() if message.answers:

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from rankcall.model.calls import Frame, GroupView, ModelShape, ThreadView
 from rankcall.model.failures import Raised
+from rankcall.model.training import Sample
 
 LONGEST_LINE = 16 << 20
 
@@ -64,6 +65,10 @@ class Note(Message, frozen=True):
     detail: str
 
 
+class Training(Message, frozen=True):
+    samples: Sequence[Sample]
+
+
 class Failure(Struct, frozen=True):
     """What the frames of an exception tell."""
 
@@ -100,7 +105,8 @@ class View(Message, frozen=True):
     stack: Sequence[Frame] = ()  # Of its `sys.exit`.
 
 
-_decode = msgspec.json.Decoder(Hello | Environment | Torch | Thread | Member | Progress | Note | View).decode
+_Sent = Hello | Environment | Torch | Thread | Member | Progress | Note | Training | View
+_decode = msgspec.json.Decoder(_Sent).decode
 
 
 class Peer:

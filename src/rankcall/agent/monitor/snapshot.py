@@ -11,29 +11,24 @@ from rankcall.agent.monitor.messages import Peer
 from rankcall.agent.monitor.process_view import StackFiles, lock_notes, observe, within
 from rankcall.agent.monitor.rank_state import Outside, Slot
 from rankcall.agent.monitor.redact import Redactor
-from rankcall.collect.process import nccl_ras
 from rankcall.model.ranks import RankView
 
 ANSWER_TIME = 0.65  # Seconds for a probe to answer,
 LOCK_TIME = 0.1  # for following file locks,
 SNAPSHOT_TIME = 0.95  # and for all of it, with the reading of source lines.
-RAS_AFTER = 3.0  # Seconds without a move.
 
 
 class Snapshotter:
     def __init__(self, host: str, slots: Mapping[int, Slot], files: StackFiles, redactor: Redactor) -> None:
         self.host, self.slots, self.files, self.redactor = host, slots, files, redactor
-        self.environ: Mapping[str, str] = {}  # Of a rank.
         self.heard = asyncio.Event()  # The hub sets it at any news of a rank.
-        self.ras_query: asyncio.Task[None] | None = None
-        self._ras: list[str] = []
         self._asked = 0
         self._turn = asyncio.Lock()
 
     async def snapshot(self) -> list[RankView]:
         began = time.monotonic()
         async with self._turn:  # A snapshot that had to wait for another has that much less time.
-            views = self._with_ras(await self._gather(max(0.1, began + ANSWER_TIME - time.monotonic())))
+            views = await self._gather(max(0.1, began + ANSWER_TIME - time.monotonic()))
         left = max(0.1, began + SNAPSHOT_TIME - time.monotonic())
         prepared = await within(left, lambda: [self.redactor.prepare(view, with_source=True) for view in views])
         return prepared or [self.redactor.prepare(view, with_source=False) for view in views]
@@ -72,17 +67,3 @@ class Snapshotter:
                 polled = slot.peer.answer.lock if slot.peer else ""
                 followed[slot.rank] = structs.replace(seen, notes=lock_notes(slot, seen.helpers, polled, ranks_by_pid))
         return followed
-
-    def _with_ras(self, views: list[RankView]) -> list[RankView]:
-        """Adds what NCCL's RAS said during this stall. It takes seconds to answer, so a snapshot asks ahead."""
-        stalled = {view.rank for view in views if "nccl" in view.backends and view.still >= RAS_AFTER}
-        if not stalled:
-            self._ras = []
-        elif self.ras_query is None or self.ras_query.done():
-            self.ras_query = asyncio.create_task(self._ask_ras())
-        notes = [f"NCCL's RAS reports {line}" for line in self._ras]
-        return [structs.replace(view, notes=[*view.notes, *notes]) if view.rank in stalled else view for view in views]
-
-    async def _ask_ras(self) -> None:
-        pids = {slot.pid for slot in self.slots.values() if not slot.ending}
-        self._ras = await within(nccl_ras.TIMEOUT, lambda: nccl_ras.complaints(pids, self.environ)) or []

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from rankcall.diagnose import remedies
 from rankcall.diagnose.hang import call_names, model_mismatch
 from rankcall.diagnose.hang.wait_graph import Group, Wait, Waits
 from rankcall.model import words
@@ -166,7 +167,7 @@ def finding(mismatch: Mismatch) -> Finding:
         evidence.append("There is no majority, so either side may be the one at fault.")
     if mismatch.differs == "size" and not same_call:
         evidence += [f"{_who(side).capitalize()} gave {_tensor(side[0][1])}." for side in mismatch.sides[:4]]
-    return Finding(
+    found = Finding(
         code=Code.COLLECTIVE_MISMATCH,
         certainty=Certainty.LIKELY if mismatch.differs == "objects" else Certainty.PROVEN,
         summary=_summary(mismatch, names, same_call),
@@ -176,6 +177,8 @@ def finding(mismatch: Mismatch) -> Finding:
         evidence=[*evidence, *call_names.remarks(odd or [view for view, _ in mismatch.calls])],
         fix=_fix(mismatch, names, same_call),
     )
+    handling = any(view.handling for view in odd)  # That exception is then what took the rank out of step.
+    return remedies.advised(found, None if handling else remedies.for_mismatch(mismatch.sides))
 
 
 def _who(side: Side) -> str:
@@ -217,7 +220,7 @@ def _fix(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
     if "backward" in methods:
         return (
             f"Have every rank take the same steps and make the same calls: {words.listing(names, 3)} must not depend "
-            "on the rank or its data. If some run out of batches first, even out the data or use DDP's `join()`."
+            "on the rank or its data. Look for an `if` on the rank, or for a rank that runs out of batches first."
         )
     return (
         f"Have every rank call {words.listing(names, 3)} in the same order, or none of them: look for an `if` on the "

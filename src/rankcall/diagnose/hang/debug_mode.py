@@ -10,17 +10,15 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import JobSnapshot, RankView
 
-# The words of verify_operation in accelerate/utils/operations.py, and of our own Accelerator.
-_REFUSAL = re.compile(
-    "Cannot apply desired operation due to shape mismatches|The ranks do not agree on this collective"
-)
+# Raised by verify_operation in accelerate/utils/operations.py, and by our own Accelerator. Each lists the shapes.
+_REFUSAL = ".DistributedOperationException"
 _SHAPES = re.compile(r"^  (?:- Process|ranks?) (\d{1,7}(?:(?:-|, )\d{1,7})*): (.*)$", re.MULTILINE)
 
 
 def refused_shapes(failed: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None:
-    messages = [view.raised.message if view.raised else "" for view in failed]
+    messages = [view.raised.message for view in failed if view.raised and view.raised.type.endswith(_REFUSAL)]
     by_shape: dict[str, list[int]] = defaultdict(list)
-    for spans, shape in _SHAPES.findall(messages[0]) if all(map(_REFUSAL.search, messages)) else ():
+    for spans, shape in _SHAPES.findall(messages[0]) if len(messages) == len(failed) else ():
         for first, _, last in (span.partition("-") for span in spans.split(", ")):
             by_shape[shape[:80]] += range(int(first), int(last or first) + 1)
     if len(sides := sorted(by_shape.items(), key=lambda side: len(side[1]))) < 2:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from rankcall.diagnose.hang import call_names
 from rankcall.diagnose.hang.wait_graph import FORMING, Wait, Waits, has_left
 from rankcall.diagnose.locations import locations
+from rankcall.diagnose.remedies import Remedy
+from rankcall.diagnose.secondary_failures import status_may_yet_come
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Location
@@ -71,7 +73,7 @@ def finding(departure: Departure) -> Finding:
     exited = all(map(has_left, leavers))
     them = "it" if len(leavers) == 1 else "them"
     evidence = [f"The call that {words.ranks(numbers)} never made is {call_names.which(wait)}."] if wait else []
-    settled = not exited or all(map(_has_ended, leavers))
+    settled = not exited or not any(map(status_may_yet_come, leavers))
     if exited:
         known = "is not known" if any(leaver.status_unseen for leaver in leavers) else "is 0"
         status = f"its exit status {known}" if settled else "its process has not yet exited"
@@ -81,10 +83,7 @@ def finding(departure: Departure) -> Finding:
     if len(leavers) > len(waiters):
         fix = f"Call {name} on every rank or on none: most ranks finished without it. Look for an `if` on the rank."
     else:
-        fix = (
-            "Have all ranks stop together. Decide on an early stop with a collective (all_reduce a flag), and give "
-            "each rank the same number of batches or use DDP's `join()`."
-        )
+        fix = Remedy.EQUAL_STEPS.value
     return Finding(
         code=Code.RANK_LEFT_EARLY,
         certainty=Certainty.PROVEN if departure.proven and settled else Certainty.LIKELY,
@@ -96,11 +95,6 @@ def finding(departure: Departure) -> Finding:
         evidence=evidence,
         fix=fix,
     )
-
-
-def _has_ended(leaver: RankView) -> bool:
-    """`raise SystemExit(3)` looks like a script's end until the process has gone; `sys.exit` tells its status."""
-    return bool(leaver.ending or (leaver.stack and not leaver.status_unseen))
 
 
 def _last_calls(leavers: Sequence[RankView], wait: Wait) -> list[Location]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Sequence
 
+from rankcall.diagnose import fixes
 from rankcall.diagnose.hang import call_names
 from rankcall.diagnose.secondary_failures import said
 from rankcall.model import words
@@ -59,8 +60,7 @@ def finding(calls: Sequence[tuple[RankView, Call | None]], odd: Sequence[RankVie
         ranks=sorted(view.rank for view in odd),
         locations=call_names.places(calls),
         evidence=[*evidence, *(() if odd else ["There is no majority, so either side may be the one at fault."])],
-        fix="Build the same model on every rank. Look for a size, a type, a frozen layer or a checkpoint that depends "
-        "on the rank or on its share of the data, such as a vocabulary or a count of labels.",
+        fix=fixes.SAME_MODEL,
     )
 
 

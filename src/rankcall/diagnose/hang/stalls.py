@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from rankcall.diagnose import remedies
 from rankcall.diagnose.hang import call_names, early_exit
 from rankcall.diagnose.hang.wait_graph import Wait, Waits, has_left
 from rankcall.diagnose.locations import locations, user_frame
@@ -169,6 +170,7 @@ def _culprits(waits: Waits, waiters: Sequence[int], views: Sequence[RankView], s
             evidence=[*_awaited_call(waits, victims), *_doings(culprits), *call_names.remarks(culprits)],
             fix=fix,
         )
+        finding = remedies.advised(finding, remedies.for_stall(culprits) if state == "idle" else None)
         found.append(Stall(finding, code is Code.RANK_BUSY))
     return found
 
