@@ -1,7 +1,6 @@
 """Evidence about one host, and the results of preflight's checks."""
 
 from collections.abc import Mapping, Sequence
-from enum import Enum
 
 from msgspec import Struct, field
 
@@ -9,19 +8,6 @@ from rankcall.model.finding import Finding
 
 SMALL_SHM = 256 << 20  # Docker's default is a quarter of this; one batch of images can be as much.
 SMALL_DISK = 256 << 20
-
-
-class Clue(str, Enum):
-    """How a sentence in `Ending.clues` begins."""
-
-    OOM_VICTIM = "The kernel's log shows that its OOM killer ended this process"
-    OOM_NEARBY = "The kernel's OOM killer has struck since the ranks started"
-    SHM_SHORT = "/dev/shm is short of room"
-    SHM_ROOMY = "/dev/shm has room"
-    DISK_SHORT = "A disk is full"
-
-    def saying(self, detail: str) -> str:
-        return f"{self.value}: {detail}."
 
 
 class Space(Struct, frozen=True):

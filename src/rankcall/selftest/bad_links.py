@@ -37,9 +37,6 @@ _KINDS = {
     ),
 }
 _P2P_CURE = "Turn off PCI ACS in the firmware and boot with `iommu=pt`; with NVSwitch, check nvidia-fabricmanager."
-_RDMA_CURE = (
-    "Check the adapters, NCCL_IB_HCA and NCCL_IB_GID_INDEX (`rankcall check` lists usable ones), and the fabric."
-)
 _SHM_CURE = "Enlarge /dev/shm, and see that all ranks of a node share it."
 
 
@@ -69,7 +66,7 @@ def _between_nodes(bad: Sequence[Pair], plan: Plan, setting: Set[str]) -> _Blame
     blamed = [names[node] for node in _common(ways)]
     where = f"between {blamed[0]} and the other nodes" if len(blamed) == 1 else _route(ways, names)
     if "NCCL_IB_DISABLE" in setting:
-        code, cure = (Code.RDMA_FAULT if code is Code.DATA_PATH_BLOCKED else code), _RDMA_CURE
+        code, cure = (Code.RDMA_FAULT if code is Code.DATA_PATH_BLOCKED else code), fixes.RDMA
     proven = code is not Code.DATA_PATH_BLOCKED  # Damage to a message's header makes a transfer hang too.
     return _Blame(code, proven, where, blamed, [], cure)
 

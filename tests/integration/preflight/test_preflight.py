@@ -11,6 +11,7 @@ import pytest
 from support import DATA
 from support.fake_nvml import fake_nvml
 from support.lab.cluster import ip
+from support.lab.scenarios import PUBLIC, forward_public_address, open_only_main_port
 from support.launching import is_alive, until
 from support.on_hosts import PORT, add_network, failed, firewall, passed, run
 
@@ -177,8 +178,6 @@ class TestPaths:
 
     @pytest.mark.spares("address-translated")
     def test_forwarded_main_address_is_no_fault_and_does_not_hide_a_firewall(self, hosts):
-        from lab.scenarios import PUBLIC, forward_public_address, open_only_main_port
-
         network = hosts(2)
         forward_public_address(network)
         assert not passed(check(network, address=PUBLIC)).report["findings"]
@@ -245,7 +244,7 @@ def test_differing_argument_is_named_without_its_value_and_secrets_may_differ(be
 
 def test_large_job_dials_a_few_peers_and_folds_its_rows(bench):
     bench.script("pass")
-    nodes = [bench.node(n, nodes=10) for n in range(10)]
+    nodes = [bench.node(n, "--ignore stale-state", nodes=10) for n in range(10)]
     for node in nodes:
         rows = node.succeeds().report["checks"]
         assert not node.codes and len(rows) < 30

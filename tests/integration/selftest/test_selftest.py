@@ -82,7 +82,7 @@ def test_rank_that_is_killed_is_named(bench):
 
 
 def test_rank_that_hangs_ends_the_test_at_the_deadline(bench):
-    job = sabotaged(bench, "sweep", "time.sleep(1000)", "--hang_timeout 8")
+    job = sabotaged(bench, "sweep", "time.sleep(1000)", "--hang_timeout 8 --ignore stale-state")
     assert (job.cause["code"], job.cause["ranks"]) == ("rank-stuck", [1])
     assert job.codes == ["rank-stuck"]
 
