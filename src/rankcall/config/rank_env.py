@@ -15,10 +15,10 @@ def rank_command(request: Request, seat: Seat) -> list[str]:
     python = [request.python.value] if request.protocol == "plain" else [request.python.value, "-u"]
     before = {"script": python, "module": [*python, "-m"], "executable": []}[program.kind]
     local_rank = [f"--local_rank={seat.local_rank}"] if request.local_rank_argument else []
-    first, *rest = [*before, program.target, *local_rank, *program.arguments]
+    command = [*before, program.target, *local_rank, *program.arguments]
     if request.protocol == "torchrun":  # It fills in `${local_rank}` and `$local_rank`, and turns `$$` into `$`.
-        rest = [Template(word).safe_substitute(local_rank=_local_place(request, seat)) for word in rest]
-    return [first, *rest]
+        command[1:] = [Template(word).safe_substitute(local_rank=_local_place(request, seat)) for word in command[1:]]
+    return command
 
 
 def _local_place(request: Request, seat: Seat) -> int:

@@ -65,3 +65,15 @@ def test_node_with_another_program_gets_more_than_codes_and_ranks_only_with_a_to
     assert [(node.wait(), node.finding("rank-crashed")["ranks"]) for node in (main, other)] == [(1, [0])] * 2
     assert "the unpublished idea" in main.finding("rank-crashed")["summary"]
     assert [text in other.all_written() for text in (b"unpublished", b"private.py")] == [bool(token)] * 2
+
+
+@pytest.mark.parametrize("launcher", ["accelerate launch --cpu --num_processes 2", "deepspeed --num_gpus 2"])
+def test_one_node_job_takes_the_originals_port_and_a_second_job_takes_another(hosts, launcher):
+    (host,) = hosts(1).hosts
+    script = "import os, sys, time\nopen(sys.argv[-1], 'w').write(os.environ['MASTER_PORT'])\ntime.sleep(600)\n"
+    (host.home / "job.py").write_text(script)
+    ports = []
+    for name in ("first", "second"):
+        host.start(["rankcall", *launcher.split(), "job.py", name], f"{name}.log")
+        ports.append(until(lambda name=name: (host.home / name).exists() and (host.home / name).read_text()))
+    assert ports[0] == "29500" != ports[1]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from support.launching import is_alive, until
@@ -127,10 +128,100 @@ def test_nothing_outlives_a_killed_launcher_even_behind_a_shell(bench):
     assert not list(bench.folder.glob("rankcall-*"))
 
 
-def test_worker_left_by_a_finished_rank_ends_with_the_job(bench):
-    bench.script("import subprocess; pathlib.Path('worker-0').write_text(str(subprocess.Popen(['sleep', '900']).pid))")
-    bench.start("torchrun job.py").succeeds()
+UPLOAD = """
+    import subprocess
+    upload = "until [ -e go ]; do sleep 0.05; done; echo last part; touch uploaded"
+    pathlib.Path("worker-0").write_text(str(subprocess.Popen(["sh", "-c", upload]).pid))
+"""
+
+
+@pytest.mark.parametrize("flags", ["", "--tee 3 --log_dir logs"])
+def test_upload_left_by_a_successful_job_goes_on(bench, flags):
+    bench.script(UPLOAD)
+    run = bench.start(f"torchrun {flags} job.py")
+    try:
+        run.succeeds()
+    finally:
+        bench.go()
+    until((bench.folder / "uploaded").exists)
+    (log,) = bench.folder.glob("logs/*/*/0/stdout.log") if flags else [run.out]
+    until(lambda: log.read_text() == "last part\n")
+
+
+def test_worker_left_by_a_failed_rank_ends_with_the_job(bench):
+    bench.script(UPLOAD + "    sys.exit(1)")
+    bench.start("torchrun job.py").fails("rank-crashed")
     assert not is_alive(bench.pids(1, "worker")[0])
+
+
+SAVES = """
+    def save(number, _):
+        with open(f"signals-{RANK}", "a") as heard:
+            heard.write(signal.Signals(number).name)
+        up("saving"); hold(); up("saved")
+        os._exit(0)
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, save)
+    up(); time.sleep(900)
+"""
+BEHIND_A_SHELL = "--no_python sh -c 'python job.py; true'"
+
+
+def finish_saving(bench):
+    """Lets the ranks' save take a while, and returns the signals that each rank got."""
+    bench.pids(2, "saving")
+    time.sleep(2.5)
+    bench.go()
+    bench.pids(2, "saved")
+    return [path.read_text() for path in sorted(bench.folder.glob("signals-*"))]
+
+
+@pytest.mark.parametrize(("number", "program"), [(signal.SIGUSR1, "job.py"), (signal.SIGUSR2, BEHIND_A_SHELL)])
+def test_save_begun_by_a_schedulers_warning_is_neither_signalled_again_nor_cut_short(bench, number, program):
+    bench.script(SAVES)
+    run = bench.start(f"{TWO} {program}")
+    bench.pids(2)
+    for process in [psutil.Process(run.process.pid), *psutil.Process(run.process.pid).children(recursive=True)]:
+        process.send_signal(number)
+    assert finish_saving(bench) == [number.name] * 2
+    run.fails("interrupted", 128 + number)
+
+
+def test_ranks_with_no_handler_for_a_warning_get_sigterm(bench):
+    bench.script("signal.signal(signal.SIGTERM, lambda *_: (up('saved'), sys.exit(0))); up(); hold()")
+    run = bench.start(f"{TWO} job.py")
+    bench.pids(2)
+    run.process.send_signal(signal.SIGUSR1)
+    run.fails("interrupted", 128 + signal.SIGUSR1)
+    assert len(list(bench.folder.glob("saved-*"))) == 2
+
+
+@pytest.mark.parametrize(("number", "program"), [(signal.SIGTERM, BEHIND_A_SHELL), (signal.SIGKILL, "job.py")])
+def test_ranks_get_their_grace_period_behind_a_shell_and_after_a_killed_launcher(bench, number, program):
+    bench.script(SAVES)
+    run = bench.start(f"{TWO} {program}")
+    bench.pids(2)
+    run.process.send_signal(number)
+    assert finish_saving(bench) == ["SIGTERM"] * 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGKILL])
+def test_no_rank_outlives_the_grace_period(bench, number):
+    bench.script(SAVES)
+    run = bench.start(f"{TWO} --shutdown_timeout 1 job.py")
+    pids = bench.pids(2)
+    run.process.send_signal(number)
+    until(lambda: not any(map(is_alive, pids)))
+
+
+def test_launcher_killed_during_the_grace_period_causes_no_second_signal(bench):
+    bench.script(SAVES)
+    run = bench.start(f"{TWO} job.py")
+    bench.pids(2)
+    run.process.terminate()
+    bench.pids(2, "saving")
+    run.process.kill()
+    assert finish_saving(bench) == ["SIGTERM"] * 2
 
 
 @pytest.mark.fires("rank-crashed")

@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rankcall.config.flags import dialects
-from rankcall.config.reader import peek_run_dir, read_request
+from rankcall.config.reader import read_request
 from rankcall.config.resolve.options import read_options
+from rankcall.config.sources.refused_command import peek_run_dir
 from rankcall.model.codes import Code
 from rankcall.model.finding import Refusal
 

@@ -28,7 +28,7 @@ from rankcall.model.plan import Seat
 from rankcall.model.request import Request
 from rankcall.wire.background import first_of, in_thread
 from rankcall.wire.handshake import TOKEN
-from rankcall.wire.messages import Failing, Finished, Stop
+from rankcall.wire.messages import Failing, Stop
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class RankAttempt:
                 raise
             finally:
                 await self._processes.close()
-            session.send(Finished(session.attempt, await self._hub.snapshot()))
+            await session.finish(await self._hub.snapshot())
             await self._wait_for_others()
             await in_thread(lambda: self._output.drain(QUIET_WAIT))
         return session.stopped.result() if session.stopped.done() else None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from rankcall.config.errors import conflict
+from rankcall.config.errors import conflict, ignored
 from rankcall.config.settings import Given, derived
 from rankcall.model.finding import Finding
 from rankcall.model.request import Share, UnderSrun
@@ -43,6 +43,11 @@ class Allocation(Struct, frozen=True, kw_only=True):
     def spans(self, nodes: int) -> bool:
         """Whether the scheduler started the launchers of a job of this size."""
         return self.node_rank is not None and (self.launchers is None or self.launchers.value == nodes)
+
+
+def size_unknown(source: str) -> Finding:
+    summary = f"{source} does not say on how many nodes this command runs, so this node trains alone"
+    return ignored(summary, "Pass --num_machines with the number of nodes. If each is to train alone, make it 1.")
 
 
 def follow(allocation: Allocation | None, given: Given, *, own_command: bool) -> tuple[Share | None, Start | None]:

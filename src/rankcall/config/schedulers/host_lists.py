@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import structs
 
 from rankcall.config import values
-from rankcall.config.errors import ignored
-from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.schedulers.allocation import Allocation, size_unknown
 from rankcall.config.settings import from_variable, parse
 from rankcall.config.sources.hostfile import host_name
 from rankcall.config.sources.text_file import read_text
@@ -23,7 +22,7 @@ def read_pbs(environ: Mapping[str, str]) -> Allocation | None:
     job = _job("PBS", environ, _pbs_hosts(environ), "PBS_JOBID", starter="mpirun, with one process for each host,")
     if environ.get("PBS_TASKNUM", "1").lstrip("0") == "1":  # The batch script is task 1, and pbsdsh starts more.
         return job
-    return _task(job, from_variable(environ, values.node_rank, "PBS_NODENUM"))
+    return as_task(job, from_variable(environ, values.node_rank, "PBS_NODENUM"))
 
 
 def read_lsf(environ: Mapping[str, str]) -> Allocation | None:
@@ -35,7 +34,7 @@ def read_lsf(environ: Mapping[str, str]) -> Allocation | None:
     short_names = [name.partition(".")[0] for name in hosts.value]
     if (own := socket.gethostname().partition(".")[0]) not in short_names:
         return None
-    return _task(job, Setting(short_names.index(own), hosts.origin))
+    return as_task(job, Setting(short_names.index(own), hosts.origin))
 
 
 def hosts_of_job(environ: Mapping[str, str]) -> Hosts | None:
@@ -60,14 +59,10 @@ def _job(scheduler: str, environ: Mapping[str, str], hosts: Hosts | None, id_var
     )
 
 
-def _task(job: Allocation, node_rank: Setting[int] | None) -> Allocation:
+def as_task(job: Allocation, node_rank: Setting[int] | None) -> Allocation:
     """A task is not told how many others were started with it, so the user has to give the number of nodes."""
-    summary = f"{job.scheduler} does not say on how many nodes this command runs, so this node trains alone"
-    alone = ignored(summary, "Pass --num_machines, or run the command once, in the batch script.")
-    has_one_host = job.launchers is not None and job.launchers.value == 1
-    return structs.replace(
-        job, launchers=None, node_rank=node_rank, start=None, left_out=None if has_one_host else alone
-    )
+    left_out = None if job.launchers and job.launchers.value == 1 else size_unknown(job.scheduler)
+    return structs.replace(job, launchers=None, node_rank=node_rank, start=None, left_out=left_out)
 
 
 def _pbs_hosts(environ: Mapping[str, str]) -> Hosts | None:

@@ -32,13 +32,15 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
 
 
 def _under_pals(environ: Mapping[str, str]) -> Allocation | None:
-    """HPE Cray's mpiexec. It gives the number of processes only with PMI; else it is taken to fill the job's hosts."""
+    """HPE Cray's mpiexec. It gives the number of processes only with PMI."""
     rank = from_variable(environ, values.node_rank, "PALS_RANKID")
     index = from_variable(environ, values.node_rank, "PALS_LOCAL_RANKID")
     here = from_variable(environ, values.node_count, "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE")
     if not (rank and index and here):
         return None
     size = from_variable(environ, values.node_count, "PMI_SIZE", "PALS_WORLD_SIZE")
+    if not size and here.value == 1 and (job := host_lists.read_pbs(environ)):
+        return host_lists.as_task(job, rank)  # It may be one of several jobs, each on a host of its own.
     if not size and (hosts := host_lists.hosts_of_job(environ)):
         size = derived(len(hosts.value) * here.value, f"{here.origin} on each host of {hosts.origin}")
     return _allocation(environ, rank, size, Share(index.value, here.value)) if size else None

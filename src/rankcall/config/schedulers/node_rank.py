@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.schedulers.allocation import Allocation, size_unknown
 from rankcall.config.settings import derived, from_variable
 
 
@@ -23,4 +23,5 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
         main_address=lambda: from_variable(environ, values.address, "MASTER_ADDR"),
         main_port=from_variable(environ, values.port, "MASTER_PORT"),
         nodes_or_ranks=None if nodes else world,
+        left_out=None if nodes or world or environ["NODE_RANK"] == "0" else size_unknown("variable NODE_RANK"),
     )

@@ -33,7 +33,7 @@ def _split(argv: Sequence[str]) -> tuple[list[_Written], list[str]]:
 
 def peek_run_dir(argv: Sequence[str], environ: Mapping[str, str]) -> str | None:
     given = ["=".join(words).partition("=")[2] for name, words in _split(argv)[0] if name == "run_dir"]
-    return (given[-1] if given else environ.get("RANKCALL_RUN_DIR")) or None
+    return (given[-1] if given else None) or environ.get("RANKCALL_RUN_DIR")
 
 
 def watch_command(dialect: Dialect, argv: Sequence[str], environ: Mapping[str, str]) -> str:

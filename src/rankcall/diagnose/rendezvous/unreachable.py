@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rankcall.diagnose import fixes
 from rankcall.diagnose.rendezvous.roll_call import meeting_point, quote_meeting_point
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -93,7 +94,7 @@ def port_in_use(info: NodeInfo, reason: str, holder: str) -> Finding:
         summary=f"{info.host} cannot listen on port {port.value}: {reason}",
         nodes=[info.host],
         evidence=evidence,
-        fix="Choose another port on every node (--main_process_port, --master_port), or end what holds this one.",
+        fix=fixes.ANOTHER_PORT,
     )
 
 

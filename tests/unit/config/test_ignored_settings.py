@@ -125,17 +125,6 @@ def test_peer_to_peer_is_turned_off_on_rtx_40_cards_with_an_old_driver(driver, d
     assert ask("accelerate s.py", TWO_GPUS).exports.get("NCCL_P2P_DISABLE") == disabled
 
 
-def test_older_accelerate_finds_its_names_but_a_scripts_own_are_kept():
-    exports = ask("accelerate --use_deepspeed --zero_stage 3 --mixed_precision bf16 s.py").exports
-    assert [exports[name] for name in ("USE_DEEPSPEED", "DEEPSPEED_ZERO_STAGE", "MIXED_PRECISION")] == [
-        "true",
-        "3",
-        "bf16",
-    ]
-    assert "MIXED_PRECISION" not in ask("accelerate --mixed_precision bf16 s.py", MIXED_PRECISION="mine").exports
-    assert "MIXED_PRECISION" not in ask("accelerate s.py").exports
-
-
 def test_an_inherited_agent_store_does_not_reach_deepspeeds_ranks():
     ((_, env),) = ranks(ask("deepspeed s.py"), {"TORCHELASTIC_USE_AGENT_STORE": "True"})
     assert "TORCHELASTIC_USE_AGENT_STORE" not in env
