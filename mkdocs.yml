@@ -15,6 +15,7 @@ nav:
       - clusters.md
       - cloud-and-docker.md
       - watch.md
+      - overnight.md
   - Diagnose:
       - symptoms.md
       - Finding codes: codes/index.md

@@ -52,6 +52,7 @@ class Code(str, Enum):
     RANK_SLOW = "rank-slow"
     GPU_STUCK = "gpu-stuck"
     JOB_STALLED = "job-stalled"
+    JOB_SLOWED = "job-slowed"
     RANK_CRASHED = "rank-crashed"
     RANK_KILLED = "rank-killed"
     NODE_LOST = "node-lost"

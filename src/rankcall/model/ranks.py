@@ -25,6 +25,7 @@ class Progress(Struct, frozen=True, array_like=True):
     waits: int = 0  # and how often it found the rank waiting.
     waited: float = 0  # Seconds without a move in the present wait, for a watchdog that takes over from another.
     wedged: bool = False  # No Python runs in it, and its main thread sleeps until another thread wakes it.
+    steps: int = 0  # Optimizer steps.
 
 
 Activity = Literal["idle", "working", "stopped", "unknown"]

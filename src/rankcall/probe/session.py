@@ -39,6 +39,7 @@ class Session:
         self.over = False
         self.progress: object = None
         self.moves = self.samples = self.waits = 0
+        self.seen: list[object] = []  # Where the samples since the last pulse found the main thread.
         self.moved_at = time.monotonic()
         self.cached: tuple[int, Any] = (-1, None)
         self.told: set[str] = set()
@@ -143,8 +144,9 @@ class Session:
             try:
                 self._send_samples(training.take())
                 waiting = self._sample()
-                if (self.moves, waiting) != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
-                    said = (self.moves, waiting)
+                news = (self.moves, waiting, training.steps())
+                if news != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
+                    said = news
                     self._pulse(waiting)
                 if asked is not None and not self.over:
                     self._send("view", answers=asked, **self._view(last=False), cost=time.thread_time())
@@ -152,8 +154,9 @@ class Session:
                 self.complain(error)
 
     def _pulse(self, waiting: bool) -> None:
-        counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits}
-        self._send("progress", timeout=0, waiting=waiting, cost=time.thread_time(), **counts)
+        counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits, "steps": training.steps()}
+        seen, self.seen = self.seen, []
+        self._send("progress", timeout=0, waiting=waiting, cost=time.thread_time(), seen=seen, **counts)
         self._check_accelerate()
 
     def _sample(self) -> bool:
@@ -167,6 +170,8 @@ class Session:
         blocked = queued or threads.is_waiting(talkers, unfinished)
         self.samples += 1
         self.waits += blocked
+        if training.steps():
+            self.seen.append((blocked, stacks.lines_by_file(sys._current_frames().get(self.process.main))))
         return blocked or (unfinished and self.recorder is not None and not self.recorder.unrecorded)
 
     def _notice_moves(self, recorder: Recorder) -> None:

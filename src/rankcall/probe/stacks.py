@@ -70,6 +70,14 @@ def _owner(file: str) -> str | None:
     return (found.group(1) or "python") if found else None
 
 
+def lines_by_file(frame: FrameType | None) -> list[tuple[str, int]]:
+    """A stack cut down to the innermost line in each file, which is enough to tell the user's line."""
+    innermost: dict[str, FrameType] = {}
+    for each in chain(frame):
+        innermost.setdefault(each.f_code.co_filename, each)
+    return [(_absolute(file), each.f_lineno or 0) for file, each in innermost.items() if not file.startswith(_HERE)]
+
+
 def _absolute(file: str) -> str:
     return file if file.startswith("<") else os.path.join(_STARTED_IN, file)
 

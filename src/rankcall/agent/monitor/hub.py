@@ -18,6 +18,7 @@ from rankcall.agent.monitor.redact import Redactor
 from rankcall.agent.monitor.server import ProbeServer
 from rankcall.agent.monitor.snapshot import Snapshotter
 from rankcall.agent.tempdir import private_folder
+from rankcall.agent.time_profile import TimeProfile
 from rankcall.agent.training_samples import SampleQueue
 from rankcall.collect.process import processes
 from rankcall.diagnose import probe_faults
@@ -58,6 +59,7 @@ class ProbeHub:
         self._registry = RankRegistry(listener)
         self._slots = self._registry.slots
         self._redactor = Redactor()
+        self.profile = TimeProfile(self._redactor)
         self._snapshotter = Snapshotter(host, self._slots, self._files, self._redactor)
         self._server = ProbeServer(self._handle, self._snapshotter.heard)
         self._samples = SampleQueue(self._redactor.redact)
@@ -143,6 +145,7 @@ class ProbeHub:
                 if (message.moves, message.waiting) != (peer.pulse.moves, peer.pulse.waiting):
                     peer.changed_at = time.monotonic()
                 peer.pulse, peer.cost = message, message.cost
+                self.profile.add(slot.rank, message.seen if peer is slot.peer else ())
             case messages.Torch() if "torch" not in self._told:
                 self._told.add("torch")
                 self.listener.torch_imported()

@@ -58,6 +58,8 @@ class Progress(Message, frozen=True):
     samples: int = 0
     waits: int = 0
     cost: float = 0  # CPU seconds that the probe's thread has used.
+    steps: int = 0
+    seen: Sequence[tuple[bool, tuple[tuple[str, int], ...]]] = ()  # For each sample: did it wait, and its stack.
 
 
 class Note(Message, frozen=True):

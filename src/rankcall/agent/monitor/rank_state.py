@@ -140,7 +140,10 @@ class Slot:
         own, gone = self.peer.pulse, bool(self.ending or (self.has_left and self.peer.pid == self.root))
         waited = round(time.monotonic() - self.peer.changed_at, 1) if self.waiting else 0
         moves = self.earlier_moves + own.moves
-        return Progress(self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited, self.is_wedged())
+        wedged = self.is_wedged()
+        return Progress(
+            self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited, wedged, own.steps
+        )
 
     def view(self, host: str, asked: int, activity: Activity, outside: Outside) -> RankView:
         answer = self.peer.answer if self.peer else View()
