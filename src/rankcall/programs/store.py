@@ -7,6 +7,17 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
+
+
+def _host(listener: socket.socket) -> object:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    host = partial(TCPStore, "localhost", listener.getsockname()[1], is_master=True, wait_for_workers=False)
+    try:
+        return host(master_listen_fd=listener.fileno())
+    except NotImplementedError:  # In some releases, such as 2.6, only the older server can take over a socket.
+        return host(master_listen_fd=listener.fileno(), use_libuv=False)
 
 
 def main() -> None:
@@ -17,10 +28,7 @@ def main() -> None:
     os.dup2(2, 1)  # What torch prints is not our answer.
     listener = socket.socket(fileno=int(sys.argv[1]))
     try:
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-        port = listener.getsockname()[1]
-        store = TCPStore("localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno())
+        store = _host(listener)
     except Exception as error:
         print(f"{type(error).__name__}: {error}".splitlines()[0], file=answer, flush=True)
         return

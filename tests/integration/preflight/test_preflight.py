@@ -258,7 +258,7 @@ def test_lock_and_orphaned_rank_are_reported_and_left_alone(bench, tmp_path):
     lock = tmp_path / "extensions" / "cpu_adam" / "lock"
     lock.parent.mkdir(parents=True)
     env, rank = {"TORCH_EXTENSIONS_DIR": str(lock.parent.parent)}, {"LOCAL_RANK": "0", "WORLD_SIZE": "2"}
-    sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
+    sleeper = [sys.executable, "-c", "import time, torch; time.sleep(300)"]
     with lock.open("w"):
         living = subprocess.Popen(sleeper, env=rank)
         try:
@@ -268,11 +268,15 @@ def test_lock_and_orphaned_rank_are_reported_and_left_alone(bench, tmp_path):
             living.wait()
     assert str(lock) not in told and f"{living.pid} (" not in told
     os.utime(lock, (0, 0))
-    orphan = int(subprocess.check_output(["/bin/sh", "-c", '"$@" >/dev/null & echo $!', "sh", *sleeper], env=rank))
+    orphan, upload = (
+        int(subprocess.check_output(["/bin/sh", "-c", '"$@" >/dev/null & echo $!', "sh", *command], env=rank))
+        for command in (sleeper, ["/bin/sleep", "300"])
+    )
     try:
-        until(lambda: b"sleep" in Path(f"/proc/{orphan}/cmdline").read_bytes())
+        until(lambda: "libtorch" in Path(f"/proc/{orphan}/maps").read_text())
         told = str(bench.start("check --cpu", env).succeeds().report["findings"])
-        assert f"rm {lock}" in told and f"{orphan} (" in told
+        assert f"rm {lock}" in told and f"{orphan} (" in told and f"{upload} (" not in told
         assert lock.exists() and is_alive(orphan)
     finally:
+        os.kill(upload, signal.SIGKILL)
         os.kill(orphan, signal.SIGKILL)

@@ -33,7 +33,10 @@ def unheld_locks(environ: Mapping[str, str]) -> list[Lock]:
 
 
 def leftover_ranks() -> list[Leftover] | None:
-    """This user's processes that have a rank's variables and have lost their parent. None without /proc."""
+    """This user's processes that have torch loaded and a rank's variables, and have lost their parent.
+
+    None without /proc.
+    """
     if not os.path.exists(_OWN_NETWORK):
         return None
     processes = dict(_processes())
@@ -62,7 +65,10 @@ def _is_our_rank(pid: int) -> bool:
     except OSError:
         return False
     variables = "\0" + read(f"/proc/{pid}/environ")
-    return "\0LOCAL_RANK=" in variables and "\0WORLD_SIZE=" in variables
+    if "\0LOCAL_RANK=" not in variables or "\0WORLD_SIZE=" not in variables:
+        return False
+    # What a rank starts has its variables too, and an upload may be meant to outlive the job.
+    return "/libtorch" in read(f"/proc/{pid}/maps")
 
 
 def _open_files() -> Iterator[str]:

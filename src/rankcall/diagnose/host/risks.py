@@ -80,7 +80,9 @@ def stale_state(locks: Sequence[Lock], leftovers: Sequence[Leftover] | None) -> 
         findings.append(risk(Code.STALE_STATE, "an earlier build left its lock", evidence, fix, likely=True))
     if leftovers:
         named = words.listing([f"{process.pid} ({process.name})" for process in leftovers])
-        evidence = [f"These have a rank's variables and no launcher: {named}. They may hold GPU memory and ports."]
+        evidence = [
+            f"These have torch loaded, a rank's variables and no launcher: {named}. They may hold GPU memory and ports."
+        ]
         fix = f"If they are not wanted: `kill {' '.join(str(process.pid) for process in leftovers[:64])}`"
         findings.append(risk(Code.STALE_STATE, "ranks of an earlier job still run", evidence, fix, likely=True))
     if leftovers is None and not findings:
