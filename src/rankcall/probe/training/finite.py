@@ -77,7 +77,9 @@ class Weights:
             first = step + 1
             while first - 1 in bad_steps:
                 first -= 1
-            if self.told or not (spoilt or (not weights and step - first + 1 >= MIN_LAST_LOSSES)):
+            last = [value for at, value in zip(steps, values) if at > step - MIN_LAST_LOSSES]
+            hopeless = not weights and first <= step + 1 - MIN_LAST_LOSSES and all(map(_is_bad, last))
+            if self.told or not (spoilt or hopeless):
                 return
             self.told = True
             self.outbox.put(

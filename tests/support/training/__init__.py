@@ -1,0 +1,1 @@
+"""Jobs that train rightly and wrongly, and the rig that runs them."""
