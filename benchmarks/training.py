@@ -1,0 +1,169 @@
+"""What all of rankcall's watching costs a DDP job of two ranks whose step takes 10 ms.
+
+Usage: python benchmarks/training.py [--seconds 150]
+
+Two runs of one job differ by more than 1%, so the cost is measured within one run, as CPU time, in two parts:
+
+- In the training thread. The job takes blocks of steps with the probe's hooks in place, and blocks with them taken out,
+  in turn. Each pair of blocks gives one difference. A block holds one sample, so this is the cost after step 64.
+- Beside it. The probe's thread in each rank, the agent and its helpers are timed while the hooks are in place.
+
+It needs Linux, and two idle cores.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+STEP = 0.010
+RANKS = 2
+TARGET = 0.01
+BESIDE_SHARE = 0.2  # Of the time, for the second part.
+
+
+def probe_hooks() -> Callable[[bool], None]:
+    """Finds every wrapper and hook of the probe's in torch, and returns a switch for them all."""
+
+    def is_ours(value: Any) -> bool:
+        return "/rankcall/probe/" in getattr(getattr(value, "__code__", None), "co_filename", "")
+
+    def owners() -> Iterator[Any]:
+        for name, module in list(sys.modules.items()):
+            if name.split(".")[0] == "torch" and type(module) is type(sys):
+                yield module
+                yield from (value for value in list(vars(module).values()) if issubclass(type(value), type))
+
+    function = type(is_ours)
+    wrappers = {
+        (owner, name): value
+        for owner in owners()
+        for name, value in list(vars(owner).items())
+        if type(value) is function and is_ours(value) and hasattr(value, "__wrapped__")
+    }
+    optimizers = sys.modules["torch.optim.optimizer"]
+    hooks = [
+        (each, dict(each)) for each in (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
+    ]
+    assert wrappers and all(saved for _, saved in hooks), "the probe is not in this rank"
+
+    def switch(on: bool) -> None:
+        for (owner, name), value in wrappers.items():
+            while not on and is_ours(value):
+                value = value.__wrapped__
+            setattr(owner, name, value)
+        for registered, saved in hooks:
+            registered.clear()
+            registered.update(saved if on else {})
+
+    return switch
+
+
+def cpu_seconds(pid: int) -> float:
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def job(seconds: float) -> None:
+    """Runs in each rank."""
+    import psutil
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    block = sys.modules["_rankcall_probe.training.run"].PERIOD
+    layers = [each for _ in range(6) for each in (torch.nn.Linear(192, 192), torch.nn.LayerNorm(192), torch.nn.GELU())]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters())
+    data = torch.utils.data.TensorDataset(torch.randn(1 << 17, 192))
+    sampler = torch.utils.data.DistributedSampler(data)
+
+    def batches(size: int) -> Iterator[torch.Tensor]:
+        while True:
+            sampler.set_epoch(sampler.epoch + 1)
+            yield from (batch for (batch,) in torch.utils.data.DataLoader(data, size, sampler=sampler, drop_last=True))
+
+    def train(source: Iterator[torch.Tensor], steps: int, clock: Callable[[], float] = time.thread_time) -> float:
+        began = clock()
+        for _ in range(steps):
+            model(next(source)).sub(1).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return (clock() - began) / steps
+
+    size, step = 64, torch.zeros(())
+    for _ in range(8):  # Finds the batch size at which a step takes 10 ms.
+        source = batches(size := round(min(2048, max(1, size * STEP / step.item()))) if step else size)
+        train(source, 3)
+        dist.broadcast(step.fill_(train(source, block, time.perf_counter)), 0)
+
+    switch, differences = probe_hooks(), []
+    for pair in range(max(2, round(seconds * (1 - BESIDE_SHARE) / (2 * block * step.item())))):
+        times = {}
+        for on in (True, False) if pair % 2 else (False, True):
+            switch(on)
+            times[on] = train(source, block)
+        differences.append(times[True] - times[False])
+    switch(True)
+
+    agent = psutil.Process(os.getppid())
+    helpers = [agent.pid, *(each.pid for each in agent.children(recursive=True) if "--rank" not in each.cmdline())]
+    probe = sys.modules["_rankcall_probe.state"].process.session.thread
+
+    def beside() -> list[float]:
+        return [time.clock_gettime(time.pthread_getcpuclockid(probe)), sum(map(cpu_seconds, helpers))]
+
+    steps, before = round(seconds * BESIDE_SHARE / step.item()), beside()
+    wall = train(source, steps, time.perf_counter)
+    in_probe, in_agent = ((after - earlier) / steps for after, earlier in zip(beside(), before, strict=True))
+    figures = {"differences": differences, "probe": in_probe, "agent": in_agent, "step": wall}
+    Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(figures))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    import rig
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=150)
+    seconds = parser.parse_args().seconds
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        command = [
+            "rankcall",
+            "torchrun",
+            f"--nproc_per_node={RANKS}",
+            os.path.abspath(__file__),
+            "--rank",
+            str(seconds),
+        ]
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "RANKCALL_RUN_DIR": str(folder / "run")}
+        subprocess.run(command, cwd=folder, env=env, check=True)
+        ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(RANKS)]
+        findings = json.loads((folder / "run" / "report.json").read_text())["findings"]
+    if ended := [each["summary"] for each in findings if each["code"] == "watch-degraded"]:
+        sys.exit(f"Not everything was watched: {ended}")
+    pairs = [statistics.mean(pair) for pair in zip(*(rank["differences"] for rank in ranks), strict=True)]
+    parts = {
+        "hooks in the training thread": statistics.mean(pairs),
+        "the probe's thread": statistics.mean(rank["probe"] for rank in ranks),
+        "this rank's share of the agent and its helpers": ranks[0]["agent"] / RANKS,
+    }
+    for part, cost in parts.items():
+        print(f"{cost * 1e6:7.1f} µs a step: {part}")
+    share, error = sum(parts.values()) / STEP, statistics.stdev(pairs) / len(pairs) ** 0.5 / STEP
+    method = f"standard error {error:.2%} over {len(pairs)} pairs; the steps took {ranks[0]['step'] * 1000:.1f} ms"
+    figure = f"all watching costs {share:.2%} of a step of 10 ms ({method}; at most 1%, with two errors added)"
+    return int(not rig.verdict(figure, share + 2 * error <= TARGET))
+
+
+if __name__ == "__main__":
+    sys.exit(job(float(sys.argv[2])) if sys.argv[1:2] == ["--rank"] else main())
