@@ -2,17 +2,15 @@
 
 import importlib.util
 import json
-import re
 
 import pytest
 
 from gpu import judge
 from gpu.nodes import JOBS, on_cpu
-from support import ROOT
+from support import ROOT, bert
 
 pytestmark = pytest.mark.gpu
 
-RESULT = re.compile(r"rank (\d) of 2: first loss (\S+) last loss (\S+) checksum (\S+)")
 ZERO_3 = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
     "bf16": {"enabled": "auto"},
@@ -57,10 +55,7 @@ def test_trainer(strategy, launch, tmp_path):
         (config := tmp_path / "zero3.json").write_text(json.dumps(ZERO_3))
         script += ["--deepspeed", config]
     job = launch("accelerate", [*flags("ddp", "bf16" if strategy == "ddp" else "no"), *script]).wait()
-    results = RESULT.findall(job.stdout)
-    assert sorted(rank for rank, *_ in results) == ["0", "1"], job.stdout
-    assert all(float(last) < float(first) - 1 for _, first, last, _ in results), results
-    assert len({checksum for *_, checksum in results}) == 1, results
+    bert.assert_trained(job.stdout, 2)
     assert_not_accused(job)
 
 

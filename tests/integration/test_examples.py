@@ -1,13 +1,10 @@
 """The main job on real input: scripts that know nothing of rankcall, on two hosts with two ranks each."""
 
-import re
-
 import pytest
 
-from support import ROOT
+from support import ROOT, bert
 
 EXAMPLES = ROOT / "examples"
-RESULT = re.compile(r"rank (\d) of 4: first loss (\S+) last loss (\S+) checksum (\S+)")
 
 
 @pytest.mark.netns
@@ -21,7 +18,4 @@ def test_unedited_bert_script_trains_across_two_hosts(hosts, script):
     statuses = [launcher.wait(400) for launcher in launchers]
     output = "".join((host.home / "log").read_text() for host in network.hosts)
     assert statuses == [0, 0], output
-    results = RESULT.findall(output)
-    assert sorted(rank for rank, *_ in results) == list("0123")
-    assert all(float(last) < float(first) - 1 for _, first, last, _ in results)
-    assert len({checksum for *_, checksum in results}) == 1
+    bert.assert_trained(output, 4)
