@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from rankcall.coordinator.actions import EVERYONE, Send
 from rankcall.coordinator.liveness import Liveness
+from rankcall.coordinator.training import TrainingJudge
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose import agent_faults
 from rankcall.diagnose.crash.root_cause import awaits_status, root_cause
@@ -49,6 +50,7 @@ class _PendingSnapshot:
 class _Attempt:
     number: int
     watchdog: Watchdog
+    training: TrainingJudge
     failed: list[int] = field(default_factory=list)  # Ranks, in the order that we heard of them.
     failed_at: float = 0
     judge_at: float = 0
@@ -83,7 +85,7 @@ class Supervisor:
         self._plan, self._judge, self._describe, self._linger = plan, judge, describe, linger
         self._nodes = frozenset(range(len(plan.members)))
         self._liveness = Liveness(plan, linked, now)
-        self._attempt = _Attempt(attempt, Watchdog(plan.policy))
+        self._attempt = _Attempt(attempt, Watchdog(plan.policy), TrainingJudge(plan))
         self._pending: _PendingSnapshot | None = None
         self._snapshots = 0
         self._hardware: dict[int, NodeView | None] = {}  # What each node told last.
@@ -101,6 +103,8 @@ class Supervisor:
         match message:
             case messages.Beat(attempt.number, pulses):
                 self._contained(lambda: attempt.watchdog.heard(pulses, now), None)
+            case messages.Training(attempt.number, samples):
+                self._contained(lambda: attempt.training.heard(node, samples, now), None)
             case messages.Notice(findings):
                 # A node may repeat itself or flood us; the others hear each notice once.
                 fresh = self._remember(finding for finding in findings if not finding.is_error)
@@ -146,6 +150,8 @@ class Supervisor:
         notices = self._liveness.tick(now, attempt.finished)
         if not (attempt.stop or attempt.failed or attempt.over):
             notices += self._contained(lambda: attempt.watchdog.remarks(now), [])
+        if not (attempt.stop or attempt.over):
+            notices += self._remember(self._contained(lambda: attempt.training.findings(now), []))
         notices, self._troubles = notices + self._remember(self._troubles), []
         sends = [Send(EVERYONE, Notice(notices))] if notices and not attempt.stop else []
         if pending := self._pending:
@@ -241,14 +247,16 @@ class Supervisor:
             if node not in self._liveness.absent or self._liveness.silent_for(node, now) < linger:
                 return []
         attempt.over = True
-        return [Send(EVERYONE, Over(attempt.number))]
+        last = self._remember(self._contained(lambda: attempt.training.finish(completed=not attempt.stop), []))
+        return [*([Send(EVERYONE, Notice(last))] if last else []), Send(EVERYONE, Over(attempt.number))]
 
     def _restart(self, now: float) -> list[Send]:
         attempt = self._attempt
         if attempt.stop and attempt.stop.final:
             return []
         if attempt.ready == self._nodes:
-            self._attempt, self._pending = _Attempt(attempt.number + 1, Watchdog(self._plan.policy)), None
+            self._attempt = _Attempt(attempt.number + 1, Watchdog(self._plan.policy), TrainingJudge(self._plan))
+            self._pending = None
             self._record_beginning()
             return [Send(EVERYONE, Start(self._attempt.number))]
         if gone := [node for node in self._liveness.absent if self._liveness.silent_for(node, now) > RESTART_TIMEOUT]:

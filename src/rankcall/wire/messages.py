@@ -9,6 +9,7 @@ from rankcall.model.nodes import NodeView
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import JobSnapshot, Progress, RankView
 from rankcall.model.rendezvous import NodeInfo
+from rankcall.model.training import Sample
 
 VERSION = 2  # Raised when an older agent would misread a message. A new field with a default does not need it.
 
@@ -62,6 +63,13 @@ class Beat(_Message, frozen=True):
 
     attempt: int = 0
     pulses: Sequence[Progress] = ()
+
+
+class Training(_Message, frozen=True):
+    """What the training checks in this node's ranks have seen."""
+
+    attempt: int
+    samples: Sequence[Sample]
 
 
 class Notice(_Message, frozen=True):
@@ -147,5 +155,5 @@ class Status(_Message, frozen=True):
 
 Message = (
     Hello | Welcome | OtherJob | Ask | Waiting | Agreed | Rejoin | Beat | Notice | Parcel | Ready | Start | Failing
-    | TakeSnapshot | Views | Finished | Leaving | Stop | Over | Evidence | Status
+    | TakeSnapshot | Views | Finished | Leaving | Stop | Over | Evidence | Status | Training
 )  # fmt: skip

@@ -20,6 +20,7 @@ from rankcall.diagnose import agent_faults
 from rankcall.model.finding import Check, Finding
 from rankcall.model.ranks import Progress, RankView
 from rankcall.model.secrets import redact_all
+from rankcall.model.training import Sample
 from rankcall.preflight.exchange import Answer, Entry
 from rankcall.wire import messages
 from rankcall.wire.background import Tasks, first_of, settle
@@ -37,6 +38,8 @@ class Watched(Protocol):
     """The ranks of the current attempt."""
 
     def progress(self) -> Sequence[Progress]: ...
+
+    def samples(self) -> Sequence[Sample]: ...
 
     async def snapshot(self) -> Sequence[RankView]: ...
 
@@ -65,6 +68,9 @@ class Session:
         self._tasks.start(self._beat())
 
     def send(self, message: Message) -> None:
+        reports = isinstance(message, messages.Beat | messages.Finished)
+        if reports and self.watched and (samples := self.watched.samples()):
+            self._uplink.send(messages.Training(self.attempt, samples))
         _log("sending", message)
         self._uplink.send(message)
 
