@@ -32,6 +32,7 @@ class Kind(Enum):
     MENTION = auto()
     # Launchers
     OWN_VERDICT = auto()
+    RUN_START = auto()
     SETTING = auto()
     VARIABLE = auto()
     SPAWNED = auto()
@@ -62,6 +63,7 @@ class Kind(Enum):
     DIAL_FAILED = auto()
     CLIENTS_MISSING = auto()
     KEYS_MISSING = auto()
+    BARRIER_WAITING = auto()
     BARRIER_SHORT = auto()
     RENDEZVOUS_TIMEOUT = auto()
     # Gloo
@@ -144,6 +146,11 @@ class Trace(Struct, frozen=True):
     stack: Sequence[Frame] = ()
     raised: Raised | None = None
     start: int = 0  # The line of its heading. `place` is that of its exception, if it has one.
+
+    @property
+    def reaches_entry(self) -> bool:
+        """An exception that nothing caught has the program's entry as its outermost frame."""
+        return bool(self.stack) and self.stack[-1].function in ("<module>", "_run_module_as_main")
 
 
 class ParsedLog(Struct, frozen=True):

@@ -16,9 +16,13 @@ mmap.mmap(file.fileno(), 0).write(bytes(1 << 24))
 
 
 @pytest.mark.netns
-@pytest.mark.fires("host-out-of-memory")
-@pytest.mark.spares("host-out-of-memory")
-@pytest.mark.parametrize(("kills", "code"), [(5, "host-out-of-memory"), (4, "rank-killed")])
+@pytest.mark.parametrize(
+    ("kills", "code"),
+    [
+        pytest.param(5, "host-out-of-memory", marks=pytest.mark.fires("host-out-of-memory")),
+        pytest.param(4, "rank-killed", marks=pytest.mark.spares("host-out-of-memory")),
+    ],
+)
 def test_sigkill_is_an_oom_kill_only_if_the_cgroups_count_has_risen(bench, kills, code):
     bench.script(f"""
         pathlib.Path("/sys/fs/cgroup/memory.events").write_text("oom_kill {kills}")

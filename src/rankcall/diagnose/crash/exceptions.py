@@ -11,6 +11,7 @@ from rankcall.diagnose.guesses import MISMATCH, likely, proven
 from rankcall.diagnose.remedies import Remedy
 from rankcall.diagnose.secondary_failures import said
 from rankcall.model.codes import Code
+from rankcall.model.failures import Raised
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import JobSnapshot, RankView
 
@@ -27,10 +28,13 @@ _FAULTS = {
 _SENDERS = {
     "SIGKILL": "The usual sender is the kernel, when the host or the container is out of memory: `dmesg -T` shows its "
     f"kills. {fixes.HOST_MEMORY}",
+    "SIGHUP": "Its terminal or ssh connection closed. Start the job under tmux or a scheduler.",
     "SIGPIPE": "It wrote to a pipe whose reader had gone. Keep the reader of the job's output running.",
     "SIGXCPU": "It used up its CPU time. Raise `ulimit -t`.",
     "SIGXFSZ": "It wrote a file beyond the size limit. Raise `ulimit -f`.",
 }
+_DESCRIPTIONS = {"Hangup": "SIGHUP", "Terminated": "SIGTERM", "Interrupt": "SIGINT"}  # strsignal's words.
+_WORKER_SIGNALLED = re.compile(rf"DataLoader worker \(pid \d+\) is killed by signal: ({'|'.join(_DESCRIPTIONS)})")
 _OTHER_SENDER = "Find what sent the signal: a user, the scheduler or another program."
 # CUDA reports a kernel's error at some later call, whichever that happens to be.
 _REPORTED_LATE = {
@@ -48,15 +52,22 @@ _GARBAGE = re.compile(
 )
 
 
-def manner(view: RankView) -> object:
-    """Equal for ranks that failed in the same way."""
-    if view.raised:
-        return view.raised.type, [(frame.function, frame.line) for frame in view.raised.stack[:1]]
-    return view.ending and (view.ending.signal, view.ending.status)
+def failed_alike(one: RankView, other: RankView) -> bool:
+    """Whether two ranks ended in one way, or raised one type of exception at the same line or with the same words."""
+    if not one.raised or not other.raised:
+        endings = {view.ending and (view.ending.signal, view.ending.status) for view in (one, other)}
+        return one.raised is other.raised and len(endings) == 1
+    lines = {tuple((frame.function, frame.line) for frame in raised.stack[:1]) for raised in (one.raised, other.raised)}
+    return one.raised.type == other.raised.type and (len(lines) == 1 or gist(one.raised) == gist(other.raised))
+
+
+def gist(raised: Raised) -> tuple[str, str]:
+    """An exception's type and the start of its message, without the numbers, which differ from rank to rank."""
+    return raised.type, re.sub(r"\d+", "", raised.message.partition("\n")[0])[:60]
 
 
 def own_failure(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
-    """The finding for ranks that failed in one `manner`."""
+    """The finding for ranks that failed alike."""
     first, who = views[0], wording.who(views)
     if first.raised and first.raised.type.endswith(".ModelMismatchError"):  # Our Accelerator raises it on every rank.
         summary = "`prepare` got different models on different ranks"
@@ -102,8 +113,10 @@ def _describe(view: RankView, several: bool) -> tuple[Code, str, str]:
     signal, status = (view.ending.signal, view.ending.status) if view.ending else ("", None)
     if view.raised and view.raised.type == "KeyboardInterrupt":
         signal = "SIGINT"
+    elif view.raised and (struck := _WORKER_SIGNALLED.search(view.raised.message)):
+        signal = _DESCRIPTIONS[struck[1]]  # It was sent to the whole process group, and the worker went first.
     elif view.raised:
-        fix = "This is an error in the program, and not in how the ranks were started or connected: see its message."
+        fix = "The program itself raised this error. Its message and traceback say what to change."
         return Code.RANK_CRASHED, f"raised {wording.headline(view.raised)}", fix
     if signal in _FAULTS:
         fix = (

@@ -10,6 +10,7 @@ from rankcall.diagnose import fixes
 from rankcall.diagnose.crash import wording
 from rankcall.diagnose.guesses import guessed
 from rankcall.diagnose.host import hardware_faults
+from rankcall.diagnose.remedies.errors import CHILD_DIED
 from rankcall.diagnose.secondary_failures import said
 from rankcall.model import backends, words
 from rankcall.model.codes import Code
@@ -145,7 +146,7 @@ SIGNS = (
     Sign(Code.HOST_OUT_OF_MEMORY, _WORKER_KILLED, needs=ClueKind.OOM_VICTIM, signal="SIGKILL"),
     Sign(
         Code.HOST_OUT_OF_MEMORY,
-        rf"{_WORKER_KILLED}|\) exited unexpectedly",
+        rf"{_WORKER_KILLED}|{CHILD_DIED}",
         Certainty.LIKELY,
         ClueKind.OOM_NEARBY,
         signal="SIGKILL",

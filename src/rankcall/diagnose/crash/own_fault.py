@@ -16,8 +16,7 @@ def cause(culprits: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None
     """The finding for the first of these ranks, and for all that failed as it did."""
     if not culprits:
         return None
-    first = exceptions.manner(culprits[0])
-    alike = [view for view in culprits if exceptions.manner(view) == first]
+    alike = [view for view in culprits if exceptions.failed_alike(view, culprits[0])]
     if exceptions.got_garbage(alike[0]):  # A garbled length looks like a lack of memory, so this comes first.
         return exceptions.garbage(alike, snapshot)
     found = (

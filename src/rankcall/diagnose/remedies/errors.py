@@ -9,6 +9,8 @@ from rankcall.model import words
 from rankcall.model.ranks import JobSnapshot, RankView
 from rankcall.model.stacks import passes_through
 
+# A loader, `datasets.map` and a process pool, on losing a child process.
+CHILD_DIED = r"\) exited unexpectedly|subprocesses has abruptly died|process pool was terminated abruptly"
 # In the words of CPython, torch, CUDA, safetensors, Transformers and DeepSpeed. The first that matches wins.
 SIGNS = {
     Remedy.UNUSED_PARAMETERS: r"Expected to have finished reduction in the prior iteration"
@@ -33,7 +35,8 @@ SIGNS = {
     Remedy.DAMAGED_FILE: r"PytorchStreamReader failed|MetadataIncompleteBuffer|HeaderTooSmall|InvalidHeader"
     r"|incomplete metadata|header too small|pickle data was truncated|EOFError: Ran out of input",
     Remedy.CHECKPOINT_DIFFERS: r"Error\(s\) in loading state_dict",
-    Remedy.MISSING_FILE: r"^FileNotFoundError\b",
+    Remedy.MISSING_FILE: r"^FileNotFoundError\b|^\w+Error: .*No such file or directory",
+    Remedy.CHILD_DIED: CHILD_DIED,
     Remedy.RACE_TO_CREATE: r"^FileExistsError\b",
     Remedy.PERMISSION: r"^PermissionError: \[Errno 13\]|Read-only file system",
     Remedy.TRACKER_LOGIN: r"^wandb\.errors\.[\w.]+: (?:api_key not configured|No API key configured)",

@@ -16,8 +16,7 @@ _GENERATING = re.compile(r"transformers/generation/utils\.py:")
 _BACKWARD = re.compile(r"torch/autograd/\w+\.py:\w*backward")
 _FORWARD = re.compile(r"torch/nn/modules/module\.py:\w*_call_impl")
 _DDP_FORWARD = re.compile(r"torch/nn/parallel/distributed\.py:(?:_pre_)?forward")
-_FORKED = re.compile(r"multiprocessing/popen_fork\.py:_launch")
-_LOADER_WORKER = re.compile(r"torch/utils/data/_utils/worker\.py:")
+_FETCHING = re.compile(r"torch/utils/data/_utils/fetch\.py:")
 _SAVES = re.compile(r"save(?:_\w+)?|async_save|(?:get_|full_)?(?:\w+_)?state_dict")
 _TAKES_A_LOCK = re.compile(r"(?i)^with\b.*(?:\b|_)(?:r?lock|mutex)|\.acquire\(")
 
@@ -67,10 +66,10 @@ def for_mismatch(sides: Sequence[Sequence[tuple[RankView, Call | None]]]) -> Adv
 def for_stall(awaited: Sequence[RankView]) -> Advice | None:
     """`awaited` are idle ranks that the others wait for."""
     for view in awaited:
-        if worker := next(filter(_waits_for_inherited_lock, view.helpers), None):
+        if worker := next(filter(_waits_for_a_lock, view.helpers), None):
             seen = (
-                f"Rank {view.rank}'s loader worker (pid {worker.pid}) was forked, and seems to wait for a lock. A lock "
-                "that another thread held at the fork is never released in the worker."
+                f"Rank {view.rank}'s loader worker (pid {worker.pid}) seems to wait for a lock. If another thread held "
+                "that lock when the worker was forked, nothing in the worker will ever release it."
             )
             return Advice(Remedy.NO_FORK, [seen])
     return None
@@ -140,13 +139,8 @@ def _steps(sides: Sequence[_Side]) -> Advice | None:
     return Advice(Remedy.EQUAL_STEPS, [seen])
 
 
-def _waits_for_inherited_lock(helper: Helper) -> bool:
-    if (
-        helper.activity != "idle"
-        or not passes_through(helper.stack, _FORKED)
-        or not passes_through(helper.stack, _LOADER_WORKER)
-    ):
+def _waits_for_a_lock(helper: Helper) -> bool:
+    """An idle worker also takes a lock as it waits for work, but that is in the standard library."""
+    if helper.activity != "idle" or not passes_through(helper.stack, _FETCHING):
         return False
-    # A worker with nothing to do waits on its queue, in the standard library and under no line of the data set's.
-    waits_for_work = any(frame.file.endswith("multiprocessing/queues.py") for frame in helper.stack)
-    return not waits_for_work and bool(_TAKES_A_LOCK.search(helper.stack[0].text))
+    return bool(_TAKES_A_LOCK.search(helper.stack[0].text))

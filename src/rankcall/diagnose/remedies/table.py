@@ -87,6 +87,10 @@ class Remedy(Enum):
         "The compiler's own error is further up in the output. Provide a C++ compiler, ninja and a CUDA toolkit that "
         "matches `torch.version.cuda` (set CUDA_HOME), or install a prebuilt package."
     )
+    CHILD_DIED = (
+        "A worker process of this rank died, most often for lack of memory (`dmesg -T` shows that). Use fewer workers; "
+        "with none (`num_workers=0`, `num_proc=None`), any error of theirs shows itself."
+    )
     TRACKER_LOGIN = "Set WANDB_API_KEY on every node, or run with WANDB_MODE=offline."
     # GPUs
     ASYNCHRONOUS_CUDA = (

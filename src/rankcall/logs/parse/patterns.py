@@ -66,7 +66,8 @@ _LAUNCHERS = [
     # torch.multiprocessing.spawn
     row(Kind.WORKER_FAILED, "terminated with ",
         r"process (?P<local_rank><N>) terminated with (?:signal (?P<signal>SIG\w{2,9})|exit code (?P<status><N>))"),
-    row(Kind.WORKER_FAILED, "terminated with the following", r"-- Process (?P<local_rank><N>) terminated with the"),
+    row(Kind.WORKER_FAILED, "terminated with the following",
+        r"-- Process (?P<local_rank><N>) terminated with the (?P<spawned>following)"),
     # Lightning's own launcher
     row(Kind.WORKER_FAILED, "Child process with PID",
         r"\[rank: (?P<rank><N>)\] Child process with PID (?P<pid><N>) terminated with code (?P<status><INT>)"),
@@ -96,8 +97,9 @@ _LAUNCHERS = [
     row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources",
         r"^srun: error: Unable to <...>(?:More processors requested|Requested node configuration|: Memory "
         r"|Job violates|[Ii]nvalid(?! job id))"),
-    row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments",
-        r"^(?:torchrun|deepspeed|accelerate<...>): error: |error: unrecognized arguments: --local[-_]rank"),
+    row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments|error: the following arguments are required",
+        r"^(?:\S{1,200}|accelerate<...>): error: (?:argument |unrecognized arguments|the following arguments)"),
+    row(Kind.RUN_START, "Setting OMP_NUM_THREADS environment variable for each|WORLD INFO DICT"),
 ]
 
 _SCHEDULERS = [
@@ -136,6 +138,9 @@ _STORE = [
     row(Kind.CLIENTS_MISSING, "waiting for clients", r"waiting for clients\. (?P<joined><N>)/(?P<wanted><N>) clients"),
     row(Kind.KEYS_MISSING, "wait timeout after", r"wait timeout after <N>ms, keys: (?P<keys>.{0,300})"),
     row(Kind.KEYS_MISSING, "Error: Socket Timeout|got error: Socket Timeout"),
+    row(Kind.BARRIER_WAITING, "Waiting in store based barrier",
+        r"Waiting in store based barrier<...>world_size=(?P<wanted><N>), "
+        r"(?:worker_count|num_workers_joined)=(?P<joined><N>)"),
     row(Kind.BARRIER_SHORT, "Timed out initializing process group in store based barrier",
         r"store based barrier on rank:? (?P<rank><N>)<...>world_size=(?P<wanted><N>), "
         r"(?:worker_count|num_workers_joined)=(?P<joined><N>)"),
@@ -205,7 +210,7 @@ _REST = [
     row(Kind.LAST_WORDS, "watchdog thread terminated with exception",
         r"(?:Rank (?P<rank><N>)\] )?(?:NCCL|Process group) watchdog thread terminated with exception"),
     row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
-        "|terminate called after throwing"),
+        "|terminate called after throwing|Exception in aoti_torch: "),
     row(Kind.LAST_WORDS, "NCCL WARN ",
         r"NCCL WARN (?:Error while creating shared memory|Error: failed to extend|Call to (?:posix_fallocate|ibv_reg_mr"
         r"|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc|Failed to bind NVLink"
@@ -228,6 +233,7 @@ PATTERNS = [*_LAUNCHERS, *_SCHEDULERS, *_STORE, *_GLOO, *_NCCL, *_CHECKS, *_REST
 PROGRESS = re.compile(
     r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|(?![^|]{0,200}\| *0/)"
     r"(?:[^|]{0,200}\| *[\d.kMG]{1,12}/[\d.kMG]{1,12} \[(?P<elapsed>[\d:]{4,9}))?"
+    r"|^(?P<label2>[^|:]{1,80}): \d{1,12} ?[a-z]{1,12} \[(?P<elapsed2>[\d:]{4,9}), "  # A bar with no known total.
     r"|(?<!job )(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
 )
 VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")

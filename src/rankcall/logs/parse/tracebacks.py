@@ -32,7 +32,7 @@ _EXCEPTION = re.compile(r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,12}[A-Za-z_]\w{0,80
 _DOUBLED = re.compile(
     r"(?:: )*(?P<types>(?P<type>[\w.]{0,120}?(?:Error|Exception))(?:(?P=type)|: ){2,})(?P<message>.*)"
 )
-_NAMED_LIKE_ONE = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Failure|Exceeded|Found)$|[a-z]\.[A-Za-z]")
+_NAMED_LIKE_ONE = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Failure|Exceeded|Found)$|[a-z]\d?\.[A-Za-z]")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 # Python reports these and carries on.
 _SURVIVED = ("Exception ignored ", "Exception in thread ", "--- Logging error ---", "Error in atexit", "Process Pr")
@@ -48,6 +48,7 @@ class _Open:
     kind: Literal["traceback", "fatal", "collective"]
     place: Place
     indent: int = 0
+    start: int = 0  # The line of the first heading, if it continues another traceback.
     frames: list[Frame] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
     writers: int = 1  # Ranks without a prefix that are printing tracebacks at this moment.
@@ -110,7 +111,7 @@ class Stacks:
             if raised := earlier[-1].raised:
                 stack.causes = [f"{raised.type}: {raised.message}", *raised.causes][:4]
             stack.frames = list(reversed(earlier[-1].stack)) if from_worker else []
-            earlier.pop()
+            stack.start = earlier.pop().start
         self._begin(speaker, stack)
 
     def _add_frame(self, speaker: Speaker, place: Place, found: re.Match[str]) -> None:
@@ -164,7 +165,7 @@ class Stacks:
         if not stack.writers:
             del self._open[speaker]
         if not stack.harmless:
-            self._keep(speaker, Trace("traceback", place, frames, raised, stack.place.line))
+            self._keep(speaker, Trace("traceback", place, frames, raised, stack.start or stack.place.line))
             self._message_lines[speaker] = 1
 
     def _between(self, speaker: Speaker, place: Place, text: str) -> None:

@@ -1,5 +1,6 @@
 """Tells the messages that a job outlived from those that it died of."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -43,6 +44,7 @@ _PASSING = (
 )
 _LASTING = (Kind.VARIABLE, Kind.PROGRESS, Kind.FINISHED, Kind.HOST, Kind.SETTING, Kind.NCCL_ADDRESS, Kind.NCCL_ROUTE)
 _HARMLESS = {"_exit_barrier", "__del__"}  # torchrun logs a failed exit barrier and still succeeds.
+_CLOCK = re.compile(r"\[?[IWE]?(\d{4}(?:-\d\d-\d\d)? \d\d:\d\d:\d\d)")  # How a launcher's line begins.
 ENOUGH_PROGRESS = 3  # Lines. The other ranks may print one or two before they feel a failure.
 
 
@@ -116,7 +118,8 @@ def _fatal_traces(parsed: ParsedLog, life: Life, failed: bool) -> list[Trace]:
         trace
         for trace in parsed.traces
         if not _HARMLESS.intersection(frame.function for frame in trace.stack)
-        and (_reaches_entry(trace) or not trace.stack or survived[speaker(trace), tuple(trace.stack)] < 2)
+        and not _lost_its_parent(trace)
+        and (trace.reaches_entry or not trace.stack or survived[speaker(trace), tuple(trace.stack)] < 2)
     ]
     if not failed:
         return [trace for trace in traces if _ends_the_log(trace, life, parsed.ends[trace.place.file])]
@@ -126,21 +129,22 @@ def _fatal_traces(parsed: ParsedLog, life: Life, failed: bool) -> list[Trace]:
     exited = {one.place.source for one in exits if (one.number("status") or 0) > 0}
     explained = {speaker(trace) for trace, yes in zip(traces, fatal, strict=True) if yes and not is_launchers(trace)}
     for index, trace in reversed(list(enumerate(traces))):
-        hooked = trace.place.rank is not None and _reaches_entry(trace)
+        hooked = trace.place.rank is not None and trace.reaches_entry
         if trace.kind == "traceback" and speaker(trace) not in explained and (hooked or trace.place.source in exited):
             fatal[index] = True
             explained.update([] if is_launchers(trace) else [speaker(trace)])
     return [trace for trace, yes in zip(traces, fatal, strict=True) if yes]
 
 
-def _reaches_entry(trace: Trace) -> bool:
-    """An exception that nothing caught has the program's entry as its outermost frame."""
-    return bool(trace.stack) and trace.stack[-1].function in ("<module>", "_run_module_as_main")
+def _lost_its_parent(trace: Trace) -> bool:
+    """A spawned process reads its task from its parent, and finds it cut short if the parent has died."""
+    starting = any(frame.file.endswith("multiprocessing/spawn.py") for frame in trace.stack[:1])
+    return starting and trace.raised is not None and trace.raised.type in ("_pickle.UnpicklingError", "EOFError")
 
 
 def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
     """With no launcher's word for it, an exception is fatal only if the job shows no life after it."""
-    uncaught = _reaches_entry(trace)
+    uncaught = trace.reaches_entry
     if life.finished(trace.place) or life.progressed(trace.place, ENOUGH_PROGRESS if uncaught else 1):
         return False
     if not uncaught and trace.kind != "fatal" and trace.place.rank is None and life.ever_finished:
@@ -150,7 +154,7 @@ def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
 
 def _last_attempt(parsed: ParsedLog) -> ParsedLog:
     since: dict[tuple[str, str], int] = defaultdict(int)  # By file and source.
-    for end in [*_ends_of_earlier_attempts(parsed), *_ends_of_earlier_runs(parsed)]:
+    for end in [*_ends_of_earlier_attempts(parsed), *_ends_of_earlier_runs(parsed), *_starts_of_last_runs(parsed)]:
         since[end.file, end.source] = max(end.line, since[end.file, end.source])
     if not since:
         return parsed
@@ -191,3 +195,24 @@ def _ends_of_earlier_runs(parsed: ParsedLog) -> Iterator[Place]:
         for row in rows:
             if row.place.line < last:
                 yield structs.replace(row.place, line=row.place.line + RECORDED_AFTER)
+
+
+def _starts_of_last_runs(parsed: ParsedLog) -> Iterator[Place]:
+    """Where the last failed run of a file begins, if a launcher started it after an earlier run had ended.
+
+    The logs of two nodes, one after the other, look the same but for their times.
+    """
+    ends = parsed.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.SIGNALLED)
+    by_source: dict[tuple[str, str], list[Match]] = defaultdict(list)
+    for one in sorted([*ends, *parsed.all(Kind.RUN_START)], key=lambda one: one.place.line):
+        by_source[one.place.file, one.place.source].append(one)
+    for lines in by_source.values():
+        ended, start, last = "", None, None
+        for one in lines:
+            time = found[1] if (found := _CLOCK.match(one.text)) else ""
+            if one.kind is not Kind.RUN_START:
+                ended, last = time or ended, start
+            elif ended and len(time) == len(ended) and time > ended:
+                start = one.place
+        if last:
+            yield last

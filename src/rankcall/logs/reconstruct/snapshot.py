@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from rankcall.diagnose.crash.exceptions import gist
 from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct.exits import Exit, exits
@@ -50,6 +51,7 @@ class _Draft:
     pid: int | None = None
     ending: Ending | None = None
     raised: Raised | None = None
+    uncaught: bool = False  # Its traceback goes all the way to the program's entry.
     stack: Sequence[Frame] = ()
     timed_out: Place | None = None
     last_words: list[str] = field(default_factory=list)
@@ -129,6 +131,10 @@ class Builder:
 
     def _add_traces(self) -> None:
         recorded = {(row.place.file, row.place.line + RECORDED_AFTER): row.rank for row in self._topology.rows}
+        for one in self._parsed.all(Kind.WORKER_FAILED):  # torch.multiprocessing.spawn quotes it on the next line.
+            first = self._topology.first_rank(one.place.source)
+            if one["spawned"] and first is not None:
+                recorded[one.place.file, one.place.line + 1] = first + int(one["local_rank"])
         loose: dict[str, list[Trace]] = defaultdict(list)
         for trace in self._parsed.traces:
             if is_launchers(trace):
@@ -159,7 +165,11 @@ class Builder:
 
     def _take(self, draft: _Draft, trace: Trace) -> None:
         # After its watchdog has aborted the communicator, a rank raises whatever the unfinished data leads to.
-        if trace.raised and not draft.raised and not (draft.timed_out and trace.place.follows(draft.timed_out)):
+        too_late = draft.timed_out and trace.place.follows(draft.timed_out)
+        # Libraries log exceptions that they catch. The one that nothing caught counts, unless it is a bystander's.
+        fatal = trace.reaches_entry and not is_bystander(RankView(rank=draft.rank, host="", raised=trace.raised))
+        if trace.raised and not too_late and (not draft.raised or (fatal and not draft.uncaught)):
+            draft.uncaught = trace.reaches_entry
             draft.raised = structs.replace(trace.raised, message=redact(trace.raised.message))
             self._order.append((trace.place.line, draft.rank))
         elif trace.kind == "collective":
@@ -178,17 +188,17 @@ class Builder:
         if len(signalled := [draft for draft in failed if draft.ending and draft.ending.signal]) == 1 and fatal:
             self._take(signalled[0], fatal[0])
         timed_out = next((draft.timed_out for draft in drafts if draft.timed_out), None)
-        known = {_gist(draft.raised) for draft in drafts if draft.raised}
+        known = {gist(draft.raised) for draft in drafts if draft.raised}
         raised = [
             trace
             for trace in traces
-            if trace.raised and _gist(trace.raised) not in known and not (timed_out and trace.place.follows(timed_out))
+            if trace.raised and gist(trace.raised) not in known and not (timed_out and trace.place.follows(timed_out))
         ]
         takers = [draft for draft in failed if not draft.raised and draft.ending and draft.ending.status]
         if known and not takers:
             # The ranks' own errors are all accounted for. This one was caught, or is a child process's.
             raised = [trace for trace in raised if trace.kind == "traceback" and not _any_own_fault(drafts)]
-        if len({_gist(trace.raised) for trace in raised if trace.raised}) == 1 and 0 < len(takers) <= len(raised):
+        if len({gist(trace.raised) for trace in raised if trace.raised}) == 1 and 0 < len(takers) <= len(raised):
             for draft, trace in zip(takers, raised, strict=False):
                 self._take(draft, trace)
             # Others printed the same error before the launcher stopped them.
@@ -235,6 +245,8 @@ class Builder:
             if killed or "is killed by signal: Killed" in str(draft.raised):
                 draft.clues = clues[:3]
                 self._order.append((0, draft.rank))
+            elif self._parsed.first(Kind.OOM_KILL):  # It may have been one of the rank's child processes.
+                draft.clues = [structs.replace(clue, kind=ClueKind.OOM_NEARBY) for clue in clues[:3]]
 
     def _who_said(self, words: Match, failed: dict[str, list[_Draft]]) -> list[_Draft]:
         """The ranks that may have printed these last words. `failed`, by source, gains one that they alone reveal."""
@@ -280,10 +292,6 @@ def _fatal_signal(text: str) -> str:
 
 def _any_own_fault(drafts: Sequence[_Draft]) -> bool:
     return any(not is_bystander(RankView(rank=0, host="", raised=draft.raised)) for draft in drafts if draft.raised)
-
-
-def _gist(raised: Raised) -> tuple[str, str]:
-    return raised.type, re.sub(r"\d+", "", raised.message.partition("\n")[0])[:60]
 
 
 def _group(work: Match, counts: Match | None, rank: int) -> list[GroupView]:

@@ -96,6 +96,9 @@ def _first(job: LoggedJob, rules: Iterable[Rule]) -> Finding | None:
 def _until_last_failure(parsed: ParsedLog) -> ParsedLog:
     failures = sorted(parsed.all(Kind.WORKER_FAILED, *recovery.FINAL), key=lambda one: one.place.line)
     last = {one.place.file: one.place.line for one in failures}
+    for trace in parsed.traces:  # torch.multiprocessing.spawn prints the traceback after its word of the failure.
+        if trace.start - 1 == last.get(trace.place.file):
+            last[trace.place.file] = trace.place.line
     matches = {
         kind: [one for one in found if kind is Kind.SUMMARY_ROW or one.place.line <= last.get(one.place.file, 0)]
         for kind, found in parsed.matches.items()

@@ -4,7 +4,7 @@ import re
 
 from msgspec import structs
 
-from rankcall.diagnose import fixes
+from rankcall.diagnose import fixes, remedies
 from rankcall.diagnose.crash import own_fault, wording
 from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.diagnose.host.hardware_faults import drain_fix
@@ -36,7 +36,7 @@ _VANISHED = [
 def out_of_memory(job: LoggedJob) -> Finding | None:
     """The scheduler's word of an OOM kill, where it cannot be tied to a rank. The live rules have the other case."""
     kills = job.log.all(Kind.OOM_KILL)
-    struck = any(view.ending and view.ending.clues for view in job.own_faults)
+    struck = any(view.ending and view.ending.signal == "SIGKILL" for view in job.own_faults)
     # Slurm marks every task of the step as out of memory, whichever the kernel chose.
     if not kills or (job.own_faults and not (struck and job.topology.tasks_are_ranks)):
         return None
@@ -174,7 +174,9 @@ def launcher_raised(job: LoggedJob) -> Finding | None:
             view = RankView(rank=UNKNOWN_RANK, host=job.topology.host(trace.place.source), raised=trace.raised)
             if found := own_fault.cause([view], job.snapshot):
                 summary = f"the launcher failed with {wording.headline(trace.raised)}"
-                return structs.replace(found, summary=summary, locations=()).noting(str(trace.place))
+                known = found.code is not Code.RANK_CRASHED or remedies.for_error(said(view), [view], job.snapshot)
+                fix = found.fix if known else "Check the launcher's flags and the arguments that follow the script."
+                return structs.replace(found, summary=summary, locations=(), fix=fix).noting(str(trace.place))
     return None
 
 

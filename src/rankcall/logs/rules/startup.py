@@ -8,7 +8,7 @@ from msgspec import structs
 
 from rankcall.diagnose import fixes
 from rankcall.diagnose.fixes import CHECK_THE_NODES as CHECK
-from rankcall.diagnose.guesses import guessed, likely, proven
+from rankcall.diagnose.guesses import STUCK, guessed, likely, proven
 from rankcall.diagnose.rendezvous import roll_call
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import LoggedJob
@@ -31,7 +31,7 @@ _FIREWALL = (Code.MAIN_UNREACHABLE, "a firewall, or the lack of a route, keeps a
 
 def refused_flag(job: LoggedJob) -> Finding | None:
     one = job.log.first(Kind.BAD_SETTING)
-    if one and ": error: " in one.text and not job.own_faults:  # argparse prints no traceback.
+    if one and not job.own_faults and not job.log.first(Kind.FINISHED):  # argparse prints no traceback.
         fix = "Correct the flag that the message names."
         if "--local" in one.text:
             fix = "Have the script accept --local_rank and --local-rank, or start it with torchrun and read LOCAL_RANK."
@@ -144,6 +144,11 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
     waited = job.log.first(Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT)
     if dials and (job.failed or job.ends_on(dials[-1].place)):
         return _unreachable(job, dials, waited)
+    waiting = [one for one in job.log.all(Kind.BARRIER_WAITING) if job.ends_on(one.place)]
+    if len(waiting) > 1 and not waited:  # torch repeats the line every 10 s, also while a slow rank is on its way.
+        summary = f"the log ends with only {waiting[-1]['joined']} of {waiting[-1]['wanted']} ranks joined"
+        causes = [(Code.NODE_MISSING, "fewer ranks were started than the world size says"), STUCK]
+        return likely(Code.NODE_MISSING, summary, waiting[-1], causes=causes, fix=CHECK)
     if not job.failed:
         return None
     if waited and int(waited["joined"]) > int(waited["wanted"]):

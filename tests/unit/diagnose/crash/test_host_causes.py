@@ -20,6 +20,7 @@ def cause(message="", signal="", clue=None, status=1, ours=False, causes=(), sus
 
 
 @pytest.mark.fires("shm-too-small", "disk-full", "gpu-out-of-memory", "host-out-of-memory", "memlock-too-low")
+@pytest.mark.fires("file-limit-too-low", "rdma-fault", "gpu-duplicate", "gpu-unavailable", "gpu-fault")
 @pytest.mark.parametrize(
     ("evidence", "verdict"),
     [

@@ -308,8 +308,8 @@ def test_fault_is_named(tmp_path, code, ranks, logs):
 
 
 @pytest.mark.spares(
-    "main-unreachable", "name-unresolvable", "port-in-use", "gpu-out-of-memory", "rank-crashed", "wrong-interface",
-    "rdma-fault", "stale-state", "duplicate-node-rank", "ssh-failed", "gpu-p2p-broken", "host-out-of-memory",
+    "main-unreachable", "name-unresolvable", "port-in-use", "gpu-out-of-memory", "wrong-interface",
+    "rdma-fault", "stale-state", "duplicate-node-rank", "ssh-failed", "host-out-of-memory",
     "cause-unknown",
 )  # fmt: skip
 @pytest.mark.parametrize("name", HEALTHY)
