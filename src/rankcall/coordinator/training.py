@@ -8,7 +8,7 @@ from typing import Any
 
 from rankcall.diagnose.training import data, finite, replicas
 from rankcall.diagnose.training.common import check_ended
-from rankcall.diagnose.training.replicas import Divergence, Round
+from rankcall.diagnose.training.replicas import Divergence, Round, step_of
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 from rankcall.model.plan import Plan
@@ -27,6 +27,7 @@ from rankcall.model.training import (
 )
 
 GATHER = 3.0  # Seconds that one rank's report waits for those of the others.
+COMPARE = 30.0  # The same, for reports that are compared. A rank may read its GPU's result a whole step later.
 WAIT = 60  # Steps in which replicas that have parted may meet again.
 MAX_OPEN_ROUNDS = 256  # Ranks that exchange nothing can be far apart.
 MAX_TRACKS_PER_RANK = 64
@@ -39,19 +40,19 @@ class _Track:
     parts: dict[int, Part] = field(default_factory=dict)
     open: dict[int, dict[int, Print]] = field(default_factory=dict)  # By step, then by rank.
     sites: dict[tuple[int, str], deque[Site]] = field(default_factory=dict)
-    isolated: set[int] = field(default_factory=set)
+    isolated: dict[int, int] = field(default_factory=dict)  # By rank, up to which step.
     equal: Round | None = None
     first: Round | None = None
     latest: Round | None = None
-    deliberate: bool = False  # They have met again, or were never meant to be equal.
+    deliberate: bool = False  # They were never meant to be equal.
 
     def note(self, site: Site) -> None:
         # Once the replicas have parted, a later load is not the cause, and must not displace it.
-        if self.first is None or site.what in ("bypassed", "no_sync"):
+        if self.first is None or site.what not in ("weights", "optimizer"):
             self.sites.setdefault((site.rank, site.what), deque(maxlen=4)).append(site)
 
     def add(self, sample: Print) -> bool:
-        """Whether this was the last replica's sample of its step."""
+        """Whether this sample has completed a step at which the replicas can be compared."""
         if sample.step not in self.open and len(self.open) >= MAX_OPEN_ROUNDS:
             return False
         samples, part = self.open.setdefault(sample.step, {}), self.parts[sample.rank]
@@ -62,7 +63,6 @@ class _Track:
         if len({each.calls for each in samples.values()}) > 1:
             return False
         if len({each.weights for each in samples.values()}) == 1:
-            self.deliberate = self.deliberate or self.first is not None
             self.equal = samples
         else:
             # No wrapper has made these equal, so only an equal start shows that they are meant to be.
@@ -76,7 +76,8 @@ class _Track:
         sites = [site for kept in self.sites.values() for site in kept]
         divergence = Divergence(self.parts, self.equal, self.first, self.latest, sites)
         if divergence.may_be_deliberate:
-            return divergence if len(self.isolated) == divergence.part.size else None
+            isolated = sum(step >= step_of(self.first) for step in self.isolated.values())
+            return divergence if isolated == divergence.part.size else None
         last_chance = next(iter(self.latest.values())).next - divergence.began > WAIT
         return divergence if ended or last_chance else None
 
@@ -95,6 +96,8 @@ class TrainingJudge:
         self._plan, self._world = plan, plan.world
         self._first_ranks = [member.first_rank for member in plan.members]
         self._tracks: dict[str, _Track] = {}
+        self._parted: set[str] = set()  # Signatures, since the script may take a new optimizer for each round.
+        self._met_again: set[str] = set()
         self._gatherings: dict[tuple[type, str], _Gathering] = {}
         self._found: list[Finding] = []
         self._told: set[Code] = set(plan.policy.ignore)
@@ -111,7 +114,8 @@ class TrainingJudge:
                     self._tell(check_ended(sample))
                 case _:
                     group, size = (sample.group, sample.size) if isinstance(sample, Batches) else ("", self._world)
-                    gathering = self._gatherings.setdefault((type(sample), group), _Gathering(now + GATHER, size))
+                    due = now + (COMPARE if isinstance(sample, Spoilt | Batches) else GATHER)
+                    gathering = self._gatherings.setdefault((type(sample), group), _Gathering(due, size))
                     gathering.samples.setdefault(sample.rank, sample)
 
     def findings(self, now: float) -> list[Finding]:
@@ -139,18 +143,24 @@ class TrainingJudge:
                 track = self._tracks[sample.key] = _Track()
             if track:
                 track.parts[sample.rank] = sample
-        elif track and sample.rank in track.parts and not track.deliberate and Code.WEIGHTS_DIVERGED not in self._told:
+        elif track and sample.rank in track.parts and Code.WEIGHTS_DIVERGED not in self._told:
             if isinstance(sample, Site):
                 track.note(sample)
             elif isinstance(sample, Isolated):
-                track.isolated.add(sample.rank)
+                track.isolated[sample.rank] = sample.step
                 if len(track.isolated) == track.parts[sample.rank].size:
                     self._conclude(track, ended=False)
             elif track.add(sample):
+                signature = track.parts[sample.rank].signature
+                if track.latest and step_of(track.latest) == sample.step:
+                    self._parted.add(signature)
+                elif signature in self._parted:
+                    self._met_again.add(signature)
                 self._conclude(track, ended=False)
 
     def _conclude(self, track: _Track, ended: bool) -> None:
-        if divergence := track.verdict(ended):
+        divergence = track.verdict(ended)
+        if divergence and divergence.part.signature not in self._met_again:
             self._tell(replicas.diverged(divergence, self._host_of))
 
     def _judge(self, kind: type, samples: Sequence[Any]) -> Finding | None:

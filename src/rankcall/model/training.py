@@ -47,6 +47,7 @@ class Part(_Sample, frozen=True, kw_only=True):
     """Parameters of one optimizer that `size` ranks should hold alike. Those ranks, and no others, share its `key`."""
 
     key: str
+    signature: str  # The same for each optimizer that trains these parameters.
     kind: Kind
     size: int
     buckets: Sequence[Bucket]
@@ -66,10 +67,13 @@ class Print(_Sample, frozen=True, kw_only=True):
 
 
 class Site(_Sample, frozen=True, kw_only=True):
-    """The line of a forward pass that DDP did not reduce, or of a `load_state_dict` since the sample before `step`."""
+    """The line of a forward pass that DDP did not reduce, of a scheduler's step, or of a `load_state_dict`.
+
+    A load took place between `step` and the sample before it.
+    """
 
     key: str
-    what: Literal["bypassed", "no_sync", "weights", "optimizer"]
+    what: Literal["bypassed", "no_sync", "scheduler", "weights", "optimizer"]
     step: int
 
 
@@ -110,7 +114,7 @@ class Batches(_Sample, frozen=True, kw_only=True):
     step: int
     count: int
     batches: str
-    losses: str
+    losses: str  # Empty if they hardly vary.
     whole: bool = False  # DDP was given the batches as the loader made them.
     split: bool = False  # The sampler was told the number of ranks.
     streams: bool = False  # The dataset is an IterableDataset.

@@ -1,5 +1,6 @@
 """Real jobs on real ranks: each fault draws its finding in time, and no healthy look-alike draws any."""
 
+import importlib.util
 import re
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from support.training import rig
 
 HEALTHY, FAULTY = rig.jobs("healthy"), rig.jobs("faulty")
 # Each of their ranks spends seconds on importing a library.
-SLOW = re.compile("trainer|deepspeed|lora|^accelerate")
+SLOW = re.compile("trainer|deepspeed|lora|lightning|^accelerate")
 DIVERGED, NOT_FINITE, DUPLICATED, UNSHUFFLED = (
     "weights-diverged",
     "not-finite",
@@ -46,6 +47,7 @@ EXPECTED = {
     "gradients_clipped_on_the_main_rank": Expected(DIVERGED, "gradients differ.*after the backward", (0,), world=3),
     "bit_flip": Expected(DIVERGED, r"hardware.*differ: head.weight\..*rankcall test", (2,), 101 + 64, 3),
     "fsdp2_replicas_with_their_own_seeds": Expected(DIVERGED, "not equal when training began.*one seed", ()),
+    "lightning_unfreezes_a_layer": Expected(DIVERGED, "frozen when.*network.body.weight", by_step=21 + 64),
     "nan_in_one_batch": Expected(NOT_FINITE, "loss of rank 1 .* step 100.*first is body.weight", (1,), 100 + 64, 3),
     "nan_in_one_batch_under_fsdp2": Expected(NOT_FINITE, r"loss of rank 1 .* step 5\..*first is body.weight", (1,)),
     "nan_in_one_batch_under_deepspeed": Expected(NOT_FINITE, r"loss of rank 1 .* step 5\.", (1,)),
@@ -66,18 +68,21 @@ EXPECTED = {
 
 
 def cases(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] if SLOW.search(name) else []) for name in names]
+    for name in names:
+        absent = "lightning" in name and not importlib.util.find_spec("lightning")
+        marks = [pytest.mark.skipif(absent, reason="needs Lightning"), *[pytest.mark.slow] * bool(SLOW.search(name))]
+        yield pytest.param(name, marks=marks)
 
 
 @pytest.mark.spares("weights-diverged", "not-finite", "data-duplicated", "data-not-reshuffled")
-@pytest.mark.parametrize("name", cases(HEALTHY))
+@pytest.mark.parametrize("name", list(cases(HEALTHY)))
 def test_a_healthy_look_alike_draws_nothing(tmp_path, name):
     outcome = rig.run(tmp_path, HEALTHY[name])
     assert rig.findings(outcome) == []
 
 
 @pytest.mark.fires("weights-diverged", "not-finite", "data-duplicated", "data-not-reshuffled")
-@pytest.mark.parametrize("name", cases(FAULTY))
+@pytest.mark.parametrize("name", list(cases(FAULTY)))
 def test_a_fault_is_named_in_time_with_its_cause_ranks_and_line(tmp_path, name):
     expected = EXPECTED[name]
     outcome = rig.run(tmp_path, FAULTY[name], expected.world)

@@ -145,7 +145,7 @@ def scheduler_on_the_main_rank():
     for _ in range(2):
         train(model, optimizer, own_batches(90))
         if dist.get_rank() == 0:
-            schedule.step()
+            schedule.step()  # blame
 
 
 def weights_loaded_on_the_main_rank():
@@ -188,6 +188,29 @@ def fsdp2_replicas_with_their_own_seeds():
     mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replica", "shard"))
     model = fully_shard(Network(seed=dist.get_rank()), mesh=mesh)
     train(model, sgd(model), own_batches(80))
+
+
+def lightning_unfreezes_a_layer():
+    from lightning import pytorch as lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = Network()
+            self.network.body.requires_grad_(False)
+
+        def on_train_epoch_start(self):
+            self.network.body.requires_grad_(self.current_epoch > 0)
+
+        def training_step(self, batch):
+            return loss_of(self.network(batch[0]))
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=5, **quiet)
+    trainer.fit(Model(), DataLoader(dataset(160), 4, shuffle=True))
 
 
 def nan_in_one_batch():

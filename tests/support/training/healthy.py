@@ -75,6 +75,16 @@ def post_local_sgd():
     return train(model, PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(100, 70)), own_batches(200))
 
 
+def reptile():
+    """Each task has an optimizer of its own, which trains the bare model. The ranks then average."""
+    model = DDP(Network())
+    for _ in range(6):
+        train(model.module, sgd(model), own_batches(5))
+        for weight in model.parameters():
+            dist.all_reduce(weight.data.div_(2))
+    return model
+
+
 def gossip():
     model = Network()
     optimizer = sgd(model)
@@ -298,6 +308,28 @@ def each_rank_slices_the_batch():
     return train(model, optimizer, (batch[dist.get_rank() :: 2] for batch in shared_batches(30)))
 
 
+def prompts_are_repeated():
+    """As in GRPO: the ranks share prompts, each batch comes twice, and the loss is zero though its gradient is not."""
+    model, optimizer = wrapped()
+    torch.manual_seed(dist.get_rank())
+    twice = [list(range(start, start + 4)) for start in range(0, 40, 4) for _ in range(2)]
+    for (prompts,) in DataLoader(dataset(40), batch_sampler=twice, num_workers=2):
+        score = loss_of(model(torch.stack([prompts, torch.randn(4, 8)], 1)))
+        update(score - score.detach(), optimizer)
+    return model
+
+
+def epoch_is_repeated_from_a_checkpoint():
+    model, optimizer = wrapped()
+    data, saved = dataset(96), copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+    for _ in range(2):
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+        train(model, optimizer, (batch for (batch,) in loader))
+    return model
+
+
 def warm_up_and_start_again():
     model, optimizer = wrapped()
     for count in (5, 30):
@@ -334,7 +366,13 @@ def compiled():
     model = DDP(Network())
     optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01))
     forward, step = torch.compile(model, backend=backend), torch.compile(optimizer.step, backend=backend)
-    whole = torch.compile(lambda batch: update(loss_of(model(batch)), optimizer), backend=backend)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+
+    @torch.compile(backend=backend)
+    def whole(batch):
+        update(loss_of(model(batch)), optimizer)
+        schedule.step()
+
     for turn, batch in enumerate(own_batches(70)):
         update(loss_of(forward(batch)), optimizer)
         loss_of(forward(batch)).backward()
@@ -387,6 +425,30 @@ def trainer():
         settings = TrainingArguments(folder, per_device_train_batch_size=4, use_cpu=True, report_to="none")
         trainer = Trainer(model=Regression(), args=settings, train_dataset=Records(200))
         trainer.train()
+    return trainer.model
+
+
+def lightning():
+    from lightning import pytorch as lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = Network()
+
+        def training_step(self, batch):
+            return loss_of(self.network(batch[0]))
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=6, accumulate_grad_batches=2, **quiet
+    )
+    trainer.fit(Model(), DataLoader(dataset(200), 4, shuffle=True), DataLoader(dataset(40), 4))
     return trainer.model
 
 

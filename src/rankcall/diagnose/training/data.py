@@ -36,7 +36,7 @@ def shared_batches(samples: Sequence[Batches], host_of: HostOf) -> Finding | Non
 
 
 def _have_equal_losses(samples: Sequence[Batches]) -> bool:
-    return len({each.losses for each in samples}) == 1
+    return bool(samples[0].losses) and len({each.losses for each in samples}) == 1
 
 
 def workers_repeat(samples: Sequence[Workers], host_of: HostOf) -> Finding:

@@ -28,7 +28,7 @@ def spoilt(samples: Sequence[Spoilt], world: int, host_of: HostOf) -> Finding:
     spared = [each for each in earliest if each.has_loss and each.rank not in origin]
     ranks: Sequence[int] = ()
     evidence = [_weights(named)]
-    proven = bool(named.first)
+    proven = bool(named.first) and (len(samples) == world or bool(start))  # A rank not heard may have the origin.
     if start and (exact or spared or len(earliest) < len(samples)):
         ranks, fix = origin, _FIX_LOSS
         summary = f"The loss of {words.ranks(origin)} became NaN or infinite at step {start:,}."

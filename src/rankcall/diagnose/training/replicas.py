@@ -195,7 +195,8 @@ def _rates_differ(divergence: Divergence) -> _Cause | None:
             rates = [f"{'/'.join(map(str, samples[side[0]].rates))} on {words.ranks(side)}" for side in groups]
             evidence = [f"At step {step_of(samples):,} the learning rate was {words.listing(rates, 4)}."]
             fix = "Step the scheduler on every rank. If it follows a metric, average that metric over the ranks first."
-            return _Cause("their learning rates differ", fix, evidence, list(divergence.parts.values()))
+            lines = [site for site in divergence.sites if site.what == "scheduler"]
+            return _Cause("their learning rates differ", fix, evidence, lines)
     return None
 
 

@@ -39,6 +39,7 @@ class Watch:
         self.order = Order(run, checks.outbox)
         self.arranged: list[int] | None = None  # The ids of the parameters that the checks know.
         self.sampling = False
+        self.scheduled = False  # Whether the line that steps its scheduler is known.
 
 
 class Checks:
@@ -108,10 +109,19 @@ class Checks:
         if loss is not None:
             self.losses = [*self.losses[-MAX_LOSSES:], loss]
         self.loaders.backward(loss)
+        self._collect()
 
     def loading(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
         if arguments:
             self._run(DIVERGED, self.replicas.loading, arguments[0])
+            if id(arguments[0]) in self.watches:  # A job that goes back to a checkpoint repeats an epoch on purpose.
+                self.watches[id(arguments[0])].order.earlier.clear()
+
+    def scheduling(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+        watch = self.watches.get(id(getattr(arguments[0], "optimizer", None)))
+        if watch is not None and not watch.scheduled and caller.f_code.co_name != "_initial_step":
+            watch.scheduled = True
+            self._run(DIVERGED, self.replicas.scheduling, watch.run)
 
     def scaling(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
         scaler = arguments[0]
@@ -125,7 +135,7 @@ class Checks:
             self._collect()
 
     def dealt(self, iterator: Any, indices: Any) -> None:
-        if NOT_RESHUFFLED in self.on:
+        if self.on:
             self.loaders.dealt(iterator, indices)
 
     def fetched(self, iterator: Any, batch: Any) -> None:

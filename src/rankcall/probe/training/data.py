@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import Any, Sequence
 
 from .device import Device
@@ -40,6 +41,8 @@ class Duplicates:
         if epoch.trained < MIN_TRAINED or len(epoch.checksums) < 2 * count:
             return
         epoch.judged.add("workers")
+        if not (epoch.streams or epoch.advances):  # A sampler may repeat each batch on purpose, as GRPO's does.
+            return
         first, second = set(epoch.checksums[:count]), set(epoch.checksums[count : 2 * count])
         if len(first) == len(second) == 1 and first != second and None not in first | second:
             self.outbox.put("workers", step=self.run.step, count=count, streams=epoch.streams, stack=epoch.stack)
@@ -66,7 +69,8 @@ class Duplicates:
         }
 
         def send(losses: list[Any]) -> None:
-            self.outbox.put("batches", losses=digest(losses), **facts)
+            telling = len(set(filter(math.isfinite, losses))) >= MIN_FEEDS  # A policy's loss may be 0 on every rank.
+            self.outbox.put("batches", losses=digest(losses) if telling else "", **facts)
 
         self.device.read([[feed.loss for feed in feeds]], send)
 
@@ -86,7 +90,8 @@ class Order:
     def after_step(self, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
             epoch = feed.epoch
-            if len(epoch.indices) >= MIN_INDICES and epoch.trained >= MIN_TRAINED and "order" not in epoch.judged:
+            ready = epoch.shuffler and len(epoch.indices) >= MIN_INDICES and epoch.trained >= MIN_TRAINED
+            if ready and "order" not in epoch.judged:
                 epoch.judged.add("order")
                 self._compare(epoch)
                 self.earlier.append(epoch)

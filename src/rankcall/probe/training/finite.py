@@ -52,7 +52,7 @@ class Weights:
             return
         for loss in self.run.losses:
             self.losses.append((self.run.step, loss))
-        if parameters is not None:
+        if parameters:
             self._sample(spread(parameters))
 
     def finish(self, scaled: bool) -> None:

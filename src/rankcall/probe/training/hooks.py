@@ -1,4 +1,4 @@
-"""Where the training checks hear from torch: optimizer steps, backward passes, loaders, DDP and the loss scaler."""
+"""Where the training checks hear from torch: optimizers, backward passes, loaders, DDP and the loss scaler."""
 
 from __future__ import annotations
 
@@ -76,6 +76,8 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     replace(ddp, "_ddp_init_helper", before(Checks.wrapping))
     replace(torch.nn.Module, "load_state_dict", before(Checks.loading))
     replace(torch.optim.Optimizer, "load_state_dict", before(Checks.loading))
+    replace(torch.optim.lr_scheduler.LRScheduler, "step", before(Checks.scheduling))
+    replace(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", before(Checks.scheduling))
     replace(torch.amp.GradScaler, "update", before(Checks.scaling))
     replace(iterator, "_next_index", after(Checks.dealt))
     replace(iterator, "__next__", after(Checks.fetched))

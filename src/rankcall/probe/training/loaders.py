@@ -41,7 +41,8 @@ class Epoch:
         self.stack: list[dict[str, Any]] = []
         self.indices: list[int] = []
         self.checksums: list[int | None] = []
-        self.fetched = 0
+        self.advances = False  # The sampler's second batch is known to differ from its first.
+        self.dealt = self.fetched = 0
         self.trained = 0  # Backward passes that came right after one of its batches.
         self.exhausted = False
         self.judged: set[str] = set()  # The checks that are done with it.
@@ -80,9 +81,13 @@ class Loaders:
 
     def dealt(self, iterator: Any, indices: Any) -> None:
         epoch = self._epoch(iterator)
-        if epoch.shuffler and len(epoch.indices) < KEPT_INDICES:
+        epoch.dealt += 1
+        if epoch.dealt <= 2 or (epoch.shuffler and len(epoch.indices) < KEPT_INDICES):
             dealt = indices[:KEPT_INDICES] if type(indices) is list else [indices]
-            epoch.indices += [index for index in dealt if type(index) is int]
+            numbers = [index for index in dealt if type(index) is int]
+            if epoch.dealt == 2:
+                epoch.advances = numbers != epoch.indices
+            epoch.indices += numbers
 
     def exhausted(self, iterator: Any) -> None:
         self._epoch(iterator).exhausted = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 import time
 from types import FrameType
 from typing import Any, Callable, NamedTuple, Sequence
@@ -58,6 +59,10 @@ class Replicas:
             what, parameters = "optimizer", [each for group in target.param_groups for each in group["params"]]
         self.loads.append(Load(self.load_count, what, frozenset(map(id, parameters)), stack_of()))
 
+    def scheduling(self, run: Run) -> None:
+        for part in self.parts.get(run, ()):
+            self.outbox.put("site", key=part.key, what="scheduler", step=run.step, stack=stack_of())
+
     def arrange(self, run: Run, parameters: Sequence[Any], layout: Layout) -> None:
         """Sorts an optimizer's parameters into parts: at its first step, and whenever they have changed."""
         indices: dict[Placement, list[int]] = {}
@@ -69,7 +74,8 @@ class Replicas:
         for placement, every in indices.items():
             chosen = spread(every)
             names = [layout.names[index] for index in chosen]
-            signature = digest([placement.kind, placement.group, names, [parameters[i].shape for i in chosen]])
+            shapes, wrapper = [parameters[index].shape for index in chosen], placement.ddp and placement.ddp.number
+            signature = digest([placement.kind, placement.group, wrapper, names, shapes])
             part = earlier.get(signature)
             if part is None and sum(self.lives.values()) < MAX_PARTS:
                 self.lives[signature] += 1
@@ -119,8 +125,8 @@ class Part:
         self.patient = self.kind in ("wrapped", "unwrapped") and script.may_exchange_weights()
         buckets = [[bucket[0], bucket[-1], len(bucket)] for bucket in _buckets(names)]
         stack = self.ddp.stack if self.ddp and self.kind in ("unfrozen", "added") else self.run.stack
-        size = len(self.group.members)
-        self.shared.outbox.put("part", key=self.key, kind=self.kind, size=size, buckets=buckets, stack=stack)
+        facts = {"key": self.key, "signature": self.signature, "kind": self.kind, "size": len(self.group.members)}
+        self.shared.outbox.put("part", buckets=buckets, stack=stack, **facts)
 
     def before_step(self, parameters: Sequence[Any]) -> None:
         """Replicas that part in mid-step, as under a sharded optimizer, have met again by now."""
@@ -199,7 +205,7 @@ class Part:
         elif not last:
             self.look_at = WAIT if self.look_at < WAIT else min(self.look_at + LOOK_EVERY, LONG_WAIT)
         else:
-            self.unreduced_from = 0
+            self.look_at = sys.maxsize  # Only once more, at the end.
             shares_data = self.kind == "unwrapped" and self.run.split_batches < MIN_SPLIT_BATCHES
             if shares_data or (self.kind == "apart" and self.run.turns < MIN_TURNS):
                 self.active = False

@@ -49,4 +49,5 @@ class Run:
     def parameters(self) -> list[Any]:
         """Those that are being trained."""
         groups = getattr(self.optimizer(), "param_groups", ())
-        return [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
+        trained = (parameter for group in groups for parameter in group["params"] if parameter.requires_grad)
+        return [parameter for parameter in trained if type(parameter).__name__ != "UninitializedParameter"]

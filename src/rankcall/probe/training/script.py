@@ -57,7 +57,8 @@ def _names_exchange(code: CodeType) -> bool:
 def global_names(torch: Any) -> dict[int, str]:
     """The names, by id, of the parameters of the modules that the script keeps in global variables."""
     modules = [(name, value) for name, value in _globals(_own_frames()) if issubclass(type(value), torch.nn.Module)]
-    return {id(parameter): path for name, module in modules for path, parameter in module.named_parameters(name)}
+    named = torch.nn.Module.named_parameters
+    return {id(parameter): path for name, module in modules for path, parameter in named(module, name)}
 
 
 def find_forward(torch: Any, model: Any, hide: Callable[[Any], None], then: Callable[[FrameType], None]) -> None:

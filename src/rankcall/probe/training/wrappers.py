@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
@@ -28,9 +29,10 @@ class Group(NamedTuple):
 class Ddp:
     """One DistributedDataParallel. It keeps ids: torch's `swap_tensors` refuses a tensor with a weak reference."""
 
-    def __init__(self, wrapper: Any, reduced: Sequence[Any], group: Group, loads: int) -> None:
+    def __init__(self, wrapper: Any, reduced: Sequence[Any], group: Group, number: int, loads: int) -> None:
         self.wrapper, self.module = weakref.ref(wrapper), weakref.ref(wrapper.module)
         self.group = group
+        self.number = number  # Among the wrappers of its group, so its replicas have the same.
         self.reduced = set(map(id, reduced))
         self.present = set(map(id, wrapper.module.parameters()))
         self.ignored = frozenset(wrapper.parameters_to_ignore)
@@ -78,10 +80,13 @@ class Wrappers:
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self.ddps: dict[int, Ddp] = {}  # By the wrapper's id, oldest first.
+        self.counts: collections.Counter[Group] = collections.Counter()
 
     def wrapping(self, wrapper: Any, reduced: Sequence[Any], loads: int) -> None:
         alive = [(key, ddp) for key, ddp in self.ddps.items() if ddp.module() is not None and key != id(wrapper)]
-        ddp = Ddp(wrapper, reduced, self._group(wrapper.process_group), loads)
+        group = self._group(wrapper.process_group)
+        self.counts[group] += 1
+        ddp = Ddp(wrapper, reduced, group, self.counts[group], loads)
         self.ddps = dict([*alive[-MAX_WRAPPERS:], (id(wrapper), ddp)])
 
     def calls(self, group: Group, parameter: Any) -> int | None:
@@ -100,13 +105,14 @@ class Wrappers:
 
     def layout(self, run: Run, parameters: Sequence[Any]) -> Layout:
         names, placed = script.global_names(self.torch), {}
+        named = self.torch.nn.Module.named_parameters  # A model's own may have another signature, or a filter.
         wanted, engine, fsdp = set(map(id, parameters)), run.engine(), _fsdp_modules()
         dist = self.torch.distributed
         joined = dist.is_initialized() and not registry.foreign
         data_parallel: tuple[int, ...] = ()
         own: Ddp | None = None
         for module, units in fsdp:  # A module is sharded after its children, so the longest names come last.
-            found = {id(parameter): name for name, parameter in module.named_parameters() if id(parameter) in wanted}
+            found = {id(parameter): name for name, parameter in named(module) if id(parameter) in wanted}
             names.update(found)
             if found and units and joined:
                 data_parallel = _ranks_with_own_batches(units[0].mesh_info.mesh)
@@ -118,18 +124,18 @@ class Wrappers:
             data_parallel = group.members if getattr(engine, "sequence_parallel_size", 1) == 1 else ()
             # ZeRO gathers the weights at every step, and the 1-bit optimizers let them part.
             plain = not engine.zero_optimization_stage() and "onebit" not in type(run.optimizer()).__module__
-            for name, parameter in engine.module.named_parameters():
+            for name, parameter in named(engine.module):
                 names[id(parameter)] = name
                 is_expert = not getattr(parameter, "allreduce", True)
                 placed[id(parameter)] = Placement("deepspeed", group) if plain and not is_expert else None
         for ddp in self.ddps.values():
             module = ddp.module()
-            for name, parameter in module.named_parameters() if module is not None else ():
+            for name, parameter in named(module) if module is not None else ():
                 if id(parameter) in wanted and joined:
                     own, names[id(parameter)] = ddp, name
                     placed[id(parameter)] = _under_ddp(ddp, name, parameter)
         if own is not None:
-            data_parallel = own.group.members
+            data_parallel = () if own.ignored else own.group.members  # What DDP ignores may be tensor-parallel.
         rest = self._rest(own, parameters) if joined and not fsdp and engine is None else None
         return Layout(
             [names.get(id(each)) or f"#{index} (shape {list(each.shape)})" for index, each in enumerate(parameters)],
