@@ -12,16 +12,29 @@ REST_OF_LINE = 0.05  # An unbuffered print writes its newline apart; a prompt ha
 LAST_WRITES = 1.0  # Once the child has ended, how long its own children's output still goes to `write`.
 POLL = 0.25
 CHUNK = 1 << 16
+# Waits until the pipe on its standard error closes, and then appends its input to a file. It must outlast the signals
+# that a scheduler sends to every process of a job.
+_STANDBY = "trap '' HUP INT QUIT TERM USR1 USR2; read _ <&2; exec cat >>\"$0\" 2>/dev/null"
 
 
 class Copier:
     """Gives `write`, on a thread, all that is written to `sink`. The caller closes `sink` once the child has it."""
 
     def __init__(self, write: Callable[[bytes], None], log: os.PathLike[str]) -> None:
-        """`log` gets what a process that outlives us, such as a background upload, goes on to write."""
+        """`log` gets what is written after we have gone, as by a rank that is saving or by a background upload."""
         self._source, self.sink = os.pipe()
-        self._write, self._log = write, log
-        self._deadline = float("inf")
+        self._write, self._deadline = write, float("inf")
+        self._standby: subprocess.Popen[bytes] | None = None
+        lifeline, self._lifeline = os.pipe()
+        with contextlib.suppress(OSError):  # An image may have no shell.
+            self._standby = subprocess.Popen(
+                ["/bin/sh", "-c", _STANDBY, log],
+                stdin=self._source,
+                stdout=subprocess.DEVNULL,
+                stderr=lifeline,
+                start_new_session=True,
+            )
+        os.close(lifeline)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -32,17 +45,23 @@ class Copier:
         self._thread.join(timeout)
 
     def _run(self) -> None:
+        if self._copy_to_the_end() and self._standby:
+            self._standby.kill()
+            self._standby.wait()
+        os.close(self._source)
+        os.close(self._lifeline)
+
+    def _copy_to_the_end(self) -> bool:
+        """False if some process still holds the pipe open at the deadline."""
         readable, is_last = select.poll(), False
         readable.register(self._source, select.POLLIN)
-        with open(self._source, "rb", buffering=0) as source:
-            while not is_last:
-                is_last = time.monotonic() > self._deadline  # One more read empties the pipe.
-                if not readable.poll(POLL * 1000):
-                    continue
-                if not (chunk := source.read(CHUNK)):
-                    return
-                if not chunk.endswith(b"\n") and readable.poll(REST_OF_LINE * 1000):
-                    chunk += source.read(CHUNK)
-                self._write(chunk)
-            with contextlib.suppress(OSError), open(self._log, "ab") as log:
-                subprocess.Popen(["cat"], stdin=source, stdout=log, stderr=subprocess.DEVNULL, start_new_session=True)
+        while not is_last:
+            is_last = time.monotonic() > self._deadline  # One more read empties the pipe.
+            if not readable.poll(POLL * 1000):
+                continue
+            if not (chunk := os.read(self._source, CHUNK)):
+                return True
+            if not chunk.endswith(b"\n") and readable.poll(REST_OF_LINE * 1000):
+                chunk += os.read(self._source, CHUNK)
+            self._write(chunk)
+        return any(events == select.POLLHUP for _, events in readable.poll(0))

@@ -52,12 +52,12 @@ def run(request: Request, environ: Mapping[str, str], work: Work) -> int:
     journal.note(request.warnings)
     if os.path.dirname(request.python.value) != os.path.dirname(sys.executable):
         journal.tell(f"the ranks run on {request.python}")
-    status = asyncio.run(_live(request, environ, journal, work))
+    status = asyncio.run(_join_and_work(request, environ, journal, work))
     journal.close(show_cause=status != 1 or not journal.ignores_cause)
     return status
 
 
-async def _live(request: Request, environ: Mapping[str, str], journal: Journal, work: Work) -> int:
+async def _join_and_work(request: Request, environ: Mapping[str, str], journal: Journal, work: Work) -> int:
     interrupts = Signals(request.signals)
     shape = without_secrets(request.shape, journal.secrets)
     info = new_node_info(shape, request.options.policy, request.options.job_id, request.program)
@@ -76,7 +76,7 @@ async def _live(request: Request, environ: Mapping[str, str], journal: Journal, 
         undo.push_async_callback(joiner.close)
         try:
             membership = await joiner.join(request.options.join_timeout, interrupts.first)
-            site = await _settle_in(request, environ, journal, interrupts, joiner, membership, undo)
+            site = await _prepare_site(request, environ, journal, interrupts, joiner, membership, undo)
             cause = await _contained(work, site)
         except Refusal as refusal:
             cause, status = refusal.finding, refusal.status
@@ -97,7 +97,7 @@ async def _contained(work: Work, site: Site) -> Finding | None:
         return (await site.session.ended).cause
 
 
-async def _settle_in(
+async def _prepare_site(
     request: Request,
     environ: Mapping[str, str],
     journal: Journal,

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 # Schedulers send these to every process of a job before a time limit. The original launchers die of them.
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
-ECHO = 0.5  # A wrapper such as `timeout` passes on the Ctrl-C that the terminal has also sent us.
+DUPLICATE_WITHIN = 0.5  # A wrapper such as `timeout` passes on the Ctrl-C that the terminal has also sent us.
 
 
 class Signals:
@@ -31,5 +31,5 @@ class Signals:
         if not self.first.done():
             self._first_at = time.monotonic()
             self.first.set_result(number)
-        elif number is signal.SIGINT and time.monotonic() - self._first_at > ECHO:
+        elif number is signal.SIGINT and time.monotonic() - self._first_at > DUPLICATE_WITHIN:
             settle(self.insistent, None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rankcall.config.flags import dialects
 from rankcall.config.flags.flag import Flag
-from rankcall.config.resolve.ssh_env import NEEDED, PER_HOST
+from rankcall.config.resolve.ssh_env import NEEDED, OF_THIS_LOGIN, PER_HOST
 from rankcall.config.sources import accelerate_file
 
 _INTRODUCTION = """\
@@ -52,6 +52,7 @@ def _keys() -> Iterator[str]:
 
 def _forwarded() -> Iterator[str]:
     yield f"## Variables forwarded over ssh\n\nForwarded: {_code(NEEDED)}.\n"
+    yield f"From a PBS or LSF batch script, all are forwarded but {_code(OF_THIS_LOGIN)} and those below.\n"
     yield f"Kept on their own host, unless `--forward_env` names one exactly: {_code(PER_HOST)}.\n"
 
 

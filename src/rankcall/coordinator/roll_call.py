@@ -81,7 +81,7 @@ class RollCallState:
         return [welcome, *unseated, *(self._conclude() if self.complete else [])]
 
     def heard(self, link: int, message: Message, now: float) -> list[Send]:
-        """Only the main node ends the roll call by leaving: another may be mending its command, and come back."""
+        """Only the main node ends the roll call by leaving: another may be correcting its command, and come back."""
         if link != MAIN:
             self._heard[link] = now
         elif isinstance(message, Leaving) and not self.stop:

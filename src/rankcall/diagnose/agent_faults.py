@@ -115,11 +115,11 @@ def nothing_watched(program: str) -> Finding:
 
 
 def failed_unexplained(host: str, program: str, code: int, silent: Sequence[int] = ()) -> Finding:
-    """Another launcher has failed, and no rank has said why. `silent` ended without a word, in this order."""
+    """Another launcher has failed, and no rank has said why. `silent` ended with no message, in this order."""
     return Finding(
         code=Code.CAUSE_UNKNOWN,
         certainty=Certainty.LIKELY,
         summary=f"{program} on {host} " + (f"exited with status {code}" if code > 0 else f"died of signal {-code}"),
-        evidence=[f"Ended without a word, as after a signal: {words.ranks(silent)}."] if silent else [],
+        evidence=[f"Ended with no message, as after a signal: {words.ranks(silent)}."] if silent else [],
         fix="Its own output above says more, and `rankcall explain` can read that output from a file.",
     )

@@ -158,7 +158,7 @@ SAVES = """
     def save(number, _):
         with open(f"signals-{RANK}", "a") as heard:
             heard.write(signal.Signals(number).name)
-        up("saving"); hold(); up("saved")
+        up("saving"); hold(); print("written", flush=True); up("saved")
         os._exit(0)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, save)
@@ -196,7 +196,7 @@ def test_ranks_with_no_handler_for_a_warning_get_sigterm(bench):
     assert len(list(bench.folder.glob("saved-*"))) == 2
 
 
-@pytest.mark.parametrize(("number", "program"), [(signal.SIGTERM, BEHIND_A_SHELL), (signal.SIGKILL, "job.py")])
+@pytest.mark.parametrize(("number", "program"), [(signal.SIGTERM, BEHIND_A_SHELL), (signal.SIGKILL, "--tee 3 job.py")])
 def test_ranks_get_their_grace_period_behind_a_shell_and_after_a_killed_launcher(bench, number, program):
     bench.script(SAVES)
     run = bench.start(f"{TWO} {program}")

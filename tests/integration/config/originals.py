@@ -18,6 +18,7 @@ from accelerate.utils import launch as accelerate_utils
 from deepspeed.accelerator import get_accelerator
 from deepspeed.launcher import launch as deepspeed_node
 from deepspeed.launcher import runner as deepspeed
+from torch.distributed.elastic.utils import macros
 
 IMPORTED = {"PYTORCH_NVML_BASED_CUDA_CHECK": os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]}
 
@@ -38,7 +39,10 @@ def run(row):
                 "signals": config.signals_to_handle,
                 "shutdown_timeout": config.shutdown_timeout,
             }
-            result["ranks"] = [([entrypoint, *arguments], dict(os.environ))] * config.nproc_per_node
+            result["ranks"] = [
+                ([entrypoint, *macros.substitute(arguments, str(local_rank))], dict(os.environ))
+                for local_rank in range(config.nproc_per_node)
+            ]
 
         return start
 

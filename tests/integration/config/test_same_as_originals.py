@@ -86,6 +86,8 @@ MATRIX = [
     ("accelerate --dynamo_backend inductor --dynamo_mode reduce-overhead --dynamo_use_dynamic s.py", 2, {}),
     ("accelerate --dynamo_backend eager --dynamo_use_fullgraph --dynamo_use_regional_compilation s.py", 1, {}),
     ("accelerate --mixed_precision fp8 --fp8_backend te --fp8_amax_compute_algo max s.py", 2, {}),
+    ("accelerate --multi_gpu s.py 'shard-${local_rank}'", 2, {"hf_home": "/data", "https_proxy": "proxy:1"}),
+    ("accelerate s.py 'shard-${local_rank}'", 1, {"hf_home": "/data"}),
     ("accelerate --use_fsdp s.py", 2, {}),
     ("accelerate --use_fsdp s.py", 1, {}),
     ("accelerate --use_fsdp --fsdp_sharding_strategy HYBRID_SHARD --fsdp_use_orig_params False s.py", 2, {}),
@@ -133,6 +135,9 @@ MATRIX = [
     ("torchrun --nnodes 3 s.py", 4, {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_NPROC_PER_NODE": "2"}),
     ("torchrun --shutdown-timeout 0 s.py", 4, {"PET_MODULE": "1", "PET_STANDALONE": "0"}),
     ("deepspeed s.py --deepspeed ds.json", 4, {}),
+    ("torchrun --nproc_per_node 2 s.py 'a${local_rank}b' '$local_rank' '$$5 $rank ${local_rank'", 4, {"lower": "1"}),
+    ("torchrun --nproc_per_node 2 --no_python /bin/sh -c 'echo $$ ${local_rank}'", 4, {}),
+    ("deepspeed s.py '${local_rank}' '$$'", 2, {}),
     ("deepspeed s.py", 2, {"CUDA_VISIBLE_DEVICES": "1,0"}),
     ("deepspeed --num_gpus 2 --master_port 1234 --master_addr unused --no_local_rank s.py", 4, {}),
     ("deepspeed --num_gpu=1 --num_nodes -1 --module pkg.mod", 4, {}),
@@ -145,13 +150,7 @@ MATRIX = [
 ]
 # torchrun's agent adds these after the point of capture; the real runs below compare them.
 OF_THE_AGENT = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_")
-# The deliberate additions.
-ADDED = {
-    "LOCAL_WORLD_SIZE",  # DeepSpeed's launcher leaves it out.
-    *("USE_CPU", "USE_FSDP", "USE_DEEPSPEED", "MIXED_PRECISION", "GRADIENT_ACCUMULATION_STEPS", "GRADIENT_CLIPPING"),
-    *("DEEPSPEED_CONFIG_FILE", "DEEPSPEED_ZERO_STAGE", "DEEPSPEED_ZERO3_INIT", "DEEPSPEED_ZERO3_SAVE_16BIT_MODEL"),
-    *("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "DEEPSPEED_OFFLOAD_PARAM_DEVICE"),
-}
+ADDED = {"LOCAL_WORLD_SIZE"}  # DeepSpeed's launcher leaves it out.
 # Accelerate writes these defaults as 1 and then reads them as booleans.
 SAME_MEANING = {
     "ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER": {"1": "True"},
@@ -199,8 +198,7 @@ def assert_same_meeting(request, env, theirs):
         assert (port, env["TORCHELASTIC_RUN_ID"]) == (0, "run")
         return
     assert (node_rank, env["TORCHELASTIC_RUN_ID"]) == (theirs["node_rank"], theirs["run_id"])
-    # On one node, rankcall takes a free port where the user names none.
-    assert f"{address}:{port or 29500}" == theirs["endpoint"].replace("[", "").replace("]", "")
+    assert f"{address}:{port}" == theirs["endpoint"].replace("[", "").replace("]", "")
 
 
 @pytest.mark.parametrize("launcher", ["accelerate", "torchrun", "deepspeed"])
@@ -242,3 +240,38 @@ def test_real_runs_of_torchrun_on_two_nodes_give_the_same_variables(tmp_path):
         # torchrun turns the address into a name; the port and the error file are each run's own.
         differing = {name for name in theirs if ours[name] != theirs[name]}
         assert differing <= {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"}
+
+
+HIDDEN_BEHAVIOUR = """\
+import os, sys
+from torch.distributed.elastic.multiprocessing.errors import record
+
+@record
+def main():
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    print("told", sys.argv[1], os.environ["TORCHELASTIC_USE_AGENT_STORE"], os.environ["TORCHELASTIC_RUN_ID"])
+    raise ValueError("recorded")
+
+main()
+"""
+
+
+def test_real_runs_of_torchrun_agree_on_what_only_variables_ask_for(tmp_path):
+    (tmp_path / "job.py").write_text(HIDDEN_BEHAVIOUR)
+    env = os.environ | {
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}/${rank}/${local_rank}/$other> ",
+    }
+    seen = []
+    for name, launcher in (("theirs", ["torchrun"]), ("ours", ["rankcall", "torchrun"])):
+        flags = f"--rdzv_backend c10d --rdzv_endpoint localhost:0 --rdzv_id job7 --tee 1 --log_dir {name}".split()
+        done = subprocess.run([*launcher, *flags, "job.py", "s${local_rank}"], env=env, capture_output=True, text=True)
+        (folder,) = (tmp_path / name).glob("job7_*")
+        files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
+        seen.append((done.returncode, [line for line in done.stdout.splitlines() if "told" in line], files))
+    assert seen[0] == seen[1]
+    assert seen[1][1:] == (
+        ["default/0/0/$other> told s0 False job7"],
+        ["attempt_0/0/error.json", "attempt_0/0/stdout.log"],
+    )

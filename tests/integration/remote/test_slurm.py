@@ -26,7 +26,7 @@ def slurm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     with cluster(folder, 2) as hosts:
         site = Site(hosts, folder)
-        site.start_slurm()
+        site.start_slurm(gpus=4)
         yield site
 
 
@@ -45,6 +45,42 @@ def test_the_shipped_batch_script_trains_on_both_nodes(lab):
     lab.assert_trained(["node0", "node1"])
     (report,) = lab.work.glob("runs/*/report.json")
     assert json.loads(report.read_text())["outcome"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("request_", "gpus"),
+    [
+        ("--ntasks-per-node=4 --gpus-per-task=1", [4, 4]),
+        ("--ntasks-per-node=1 --gpus-per-task=4", [4, 4]),
+        ("--ntasks-per-node=2 --gpus-per-task=fake:2", [4, 4]),
+        ("--ntasks-per-node=2 --gpus-per-task=1 --exclusive", [2, 2]),
+        ("--ntasks=6 --gpus-per-task=1", [4, 2]),
+        ("--gpus=8 --gpus-per-task=2 --ntasks=4", [4, 4]),
+        ("--gres=gpu:4 --ntasks-per-node=4 --gpu-bind=single:1", [4, 4]),
+        ("--gpus-per-node=3", [3, 3]),
+        ("--gpus=6", [4, 2]),
+        ("--gpus=8 --ntasks-per-gpu=1", [4, 4]),
+    ],
+)
+def test_each_nodes_agent_sees_all_gpus_that_the_batch_job_asked_for(lab, request_, gpus):
+    launch = "rankcall launch --no_preflight --nproc_per_node 1 tell.py"
+    lab.run([*SUBMIT, "--nodes=2", *request_.split(), "--wrap", launch])
+    wait_until_over(lab)
+    seen = [len(devices.split(",")) for _, devices in lab.places("CUDA_VISIBLE_DEVICES")]
+    assert seen == gpus, (lab.work / "batch.log").read_text()
+
+
+def test_a_warning_signal_to_the_step_lets_every_rank_finish_its_save(lab):
+    (lab.work / "saves.py").write_text(
+        "import os, signal, sys, time\nrank = os.environ['RANK']\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(3), open(f'saved-{rank}', 'w'), sys.exit(0)))\n"
+        "open(f'up-{rank}', 'w'); time.sleep(600)\n"
+    )
+    job = lab.run([*SUBMIT, "--nodes=2", "--wrap", "rankcall launch --cpu saves.py"]).strip()
+    wait_until(lambda: len(list(lab.work.glob("up-*"))) == 2, "the ranks")
+    lab.run(f"scancel --signal=USR1 {job}")
+    wait_until_over(lab)
+    assert len(list(lab.work.glob("saved-*"))) == 2, (lab.work / "batch.log").read_text()
 
 
 def test_a_cancelled_batch_job_lets_every_rank_save(lab):

@@ -54,13 +54,14 @@ def test_arguments_and_variables_arrive_unchanged_and_secrets_stay_hidden(site):
     lab = site(2, sshd=[0])
     lab.start_sshd(1, bashrc=TALKATIVE)
     (lab.work / "hostfile").write_text("node0 slots=4\nnode1 slots=2\n")
-    (lab.work / ".deepspeed_env").write_text(f"MY_API_KEY={SECRET}\nSPACED='a b'\nHOSTNAME=node0\n")
+    (lab.work / ".deepspeed_env").write_text(f"MY_API_KEY={SECRET}\nSPACED='a b'\nHOSTNAME=node0\nAT=/x:$HOME\n")
     awkward = ["two words", "$(touch owned)", 'it\'s "quoted"', "", "a\nb", "--", "*", "caf\udce9", "wait"]
     flags = ["--run_dir", "run", "--hostfile", "hostfile", "--include", "node0:3@node1", "--forward_env", "MINE"]
+    flags += ["--notify", f"http://127.0.0.1:9/{SECRET}"]
     here = {"NCCL_DEBUG": "WARN", "MINE": "$x y", "OTHER": "1", "POD_IP": "here", "CUDA_VISIBLE_DEVICES": "7"}
     starter = lab.type(["rankcall", "deepspeed", *flags, "tell.py", *awkward], on=1, HF_TOKEN=SECRET, **here)
     wait_until(lambda: len(lab.ranks()) == 3 or starter.poll() is not None, "the ranks")
-    commands = leftovers(lab)
+    commands = [command for command in leftovers(lab) if command != " ".join(psutil.Process(starter.pid).cmdline())]
     starter.send_signal(signal.SIGINT)
     assert starter.wait(TIMEOUT) == 130, lab.output
 
@@ -77,6 +78,7 @@ def test_arguments_and_variables_arrive_unchanged_and_secrets_stay_hidden(site):
         assert sent == ["WARN", "$x y", "a b", SECRET, SECRET, None]
         assert env.get("POD_IP") == {"node1": "node1"}.get(rank["host"])
         assert "HOSTNAME" not in env
+        assert env["AT"] == f"/x:{env['HOME']}"
         assert f"[{rank['host']}] hello from rank {env['RANK']}\n" in lab.output
     assert not (lab.work / "owned").exists()
 
@@ -86,6 +88,28 @@ def test_arguments_and_variables_arrive_unchanged_and_secrets_stay_hidden(site):
     assert [path.read_text() for path in lab.work.glob("signal-*")] == ["SIGINT"] * 3
     assert report(lab)["findings"][0]["code"] == "interrupted"
     wait_until(lambda: not leftovers(lab), "everything to end")
+
+
+def test_upload_left_by_a_successful_job_outlives_the_connection(site):
+    lab = site(2)
+    upload = "until [ -e go ]; do sleep 0.05; done; echo last part; touch uploaded-$RANK"
+    (lab.work / "job.py").write_text(f"import subprocess; subprocess.Popen(['sh', '-c', {upload!r}])")
+    lab.run("rankcall launch --run_dir run --hosts node0,node1 --cpu job.py")
+    (lab.work / "go").touch()
+    wait_until(lambda: len(list(lab.work.glob("uploaded-*"))) == 2, "the uploads")
+    wait_until(lambda: (lab.work / "run/background-node1.log").read_text() == "last part\n", "the upload's output")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"PBS_JOBID": "7.head", "PBS_NODEFILE": "nodes"}, {"LSB_JOBID": "7", "LSB_MCPU_HOSTS": "node0 2 node1 2"}],
+    ids=["PBS", "LSF"],
+)
+def test_a_batch_script_of_pbs_or_lsf_starts_every_host_with_its_variables(site, variables):
+    lab = site(2)
+    (lab.work / "nodes").write_text("node0\nnode0\nnode1\nnode1\n")
+    lab.run("rankcall launch --cpu tell.py", DATA_DIR="/data", **variables)
+    assert lab.places("WORLD_SIZE", "DATA_DIR") == [("node0", "2", "/data"), ("node1", "2", "/data")]
 
 
 def test_killing_the_starting_command_leaves_nothing_running(site):

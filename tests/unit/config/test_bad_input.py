@@ -198,6 +198,13 @@ def test_a_config_as_people_save_it_is_an_ordinary_config(saved):
     assert (request.exports, request.warnings) == (clean.exports, [])
 
 
+@pytest.mark.parametrize(("comment", "encoding"), [("🙂", "utf-8"), ("", "utf-8"), ("", "utf-16"), ("", "cp1252")])
+def test_accents_in_a_value_are_read_as_they_were_typed(comment, encoding):
+    config = f"# {comment}\ndistributed_type: DEEPSPEED\ndeepspeed_config:\n  offload_param_nvme_path: /müller/café\n"
+    exports = ask("launch s.py", config.encode(encoding)).exports
+    assert exports["ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_NVME_PATH"] == "/müller/café"
+
+
 def test_a_bare_no_is_a_distributed_type():
     assert ask("launch s.py", "distributed_type: NO\n").protocol == "plain"
 

@@ -129,6 +129,7 @@ def test_a_batch_script_of_pbs_or_lsf_starts_each_host_once_over_ssh(environ):
         (PALS, "Pass --num_machines"),
         (LSF | {"LSF_PM_TASKID": "2"}, "Pass --num_machines"),
         (BARE | {"NODE_RANK": "0", "WORLD_SIZE": "4"}, "may count nodes or ranks"),
+        ({"JOB_COMPLETION_INDEX": "3"}, "Pass --num_machines"),
         (BARE, "Pass --num_machines"),
         (BATCH | {"SLURM_HET_SIZE": "2", "SLURM_JOB_NUM_NODES": "1"}, "heterogeneous"),
     ],

@@ -74,7 +74,7 @@ class Joiner:
         self._reservations = contextlib.ExitStack()
         self._result: asyncio.Future[Membership | Finding] = asyncio.get_running_loop().create_future()
         self._own_address = False  # The main address is on one of this host's interfaces.
-        self._at_home = False  # The main address is known to lead to this agent.
+        self._leads_here = False  # The main address is known to lead to this agent.
         self._seen = NOT_RESOLVED_YET
         self._waiting: Waiting | None = None
         self._look_alike: NodeInfo | None = None
@@ -84,7 +84,7 @@ class Joiner:
         """Raises a Refusal with the reason why there is no job."""
         began = time.monotonic()
         reminders = Reminders(began, timeout)
-        seeking = self._tasks.start(self._seek())
+        seeking = self._tasks.start(self._find_main())
         try:
             while not self._result.done():
                 await first_of(self._result, interrupt, *([] if seeking.done() else [seeking]), timeout=TICK)
@@ -117,7 +117,7 @@ class Joiner:
             self.coordinator.link.send(Leaving(cause))
         settle(self._result, cause)
 
-    async def _seek(self) -> None:
+    async def _find_main(self) -> None:
         """A main address that is on no interface may be a forwarded one: listen, dial it, and see who answers."""
         node_rank = self._shape.node_rank.value
         if node_rank == 0 or self._shape.nodes.value == 1:
@@ -131,16 +131,16 @@ class Joiner:
                 if node_rank is None and not self.coordinator:
                     self._host(must=False)
                 self._own_address = any(map(sockets.is_local, addresses))
-                self._at_home = bool(self.coordinator) and self._own_address
-                if not self._at_home and self._shape.nodes.value > 1:
+                self._leads_here = bool(self.coordinator) and self._own_address
+                if not self._leads_here and self._shape.nodes.value > 1:
                     await self._dial(addresses)
             except connect.NoAnswer as error:
                 if error.seen != self._seen:
                     log.debug("dialling %s: %s", roll_call.meeting_point(self._shape), error.seen.result)
                 self._seen = error.seen
             if self._shape.nodes.value == 1 and self.coordinator:
-                return await self._attend(self.coordinator.link)
-            if self._at_home or self._result.done():
+                return await self._follow(self.coordinator.link)
+            if self._leads_here or self._result.done():
                 return
             await asyncio.sleep(FOREIGN_DIAL if self._seen.result in ("foreign", "other-job") else pause)
             pause = min(SLOWEST_DIAL, pause * 1.3)
@@ -166,7 +166,7 @@ class Joiner:
         log.debug("hosting the roll call on port %d", sockets.port_of(self.listener))
         self.coordinator = Coordinator(self._info, self.listener, self._token, describe, self._record)
         if self._shape.nodes.value > 1:
-            self._tasks.start(self._attend(self.coordinator.link))
+            self._tasks.start(self._follow(self.coordinator.link))
 
     async def _dial(self, addresses: list[str]) -> None:
         asking = self._tasks.start(self._ask_side_port(addresses))
@@ -182,11 +182,11 @@ class Joiner:
         asking.cancel()
         self._look_alike = None
         if answer.nonce == self._info.nonce:
-            self._at_home = True
+            self._leads_here = True
             link.close()
         else:
             await self.close()  # Another node is the main one.
-            await self._attend(link)
+            await self._follow(link)
 
     async def _ask_side_port(self, addresses: list[str]) -> None:
         if self._shape.node_rank.value == 0:
@@ -197,7 +197,7 @@ class Joiner:
             if isinstance(answer, Ask):
                 self._look_alike, self._look_alike_heard = answer.info, time.monotonic()
 
-    async def _attend(self, link: Link) -> None:
+    async def _follow(self, link: Link) -> None:
         """Follows the roll call until it ends or the link does."""
         with contextlib.suppress(ConnectionError, asyncio.TimeoutError):
             while not self._result.done():
@@ -220,7 +220,7 @@ class Joiner:
 
     def _address_for_ranks(self, node: int) -> str:
         """Some clouds do not forward a host's own packets to its public address."""
-        if node != 0 or self._at_home:
+        if node != 0 or self._leads_here:
             return self._shape.main_address.value
         if self._shape.nodes.value == 1:
             self._note([unreachable.address_replaced(self._info)])
@@ -231,7 +231,7 @@ class Joiner:
         if self._look_alike:
             in_touch = now - self._look_alike_heard < roll_call.IN_TOUCH_FOR
             return roll_call.port_mismatch(self._look_alike, [self._info], in_touch)
-        if self._waiting and (self._at_home or self._waiting.found):
+        if self._waiting and (self._leads_here or self._waiting.found):
             return self._waiting.reason
         if self._shape.node_rank.value == 0:
             return unreachable.not_local(self._info, self._seen, ports.own_addresses())

@@ -1,4 +1,4 @@
-"""When a waiting node speaks: soon, again when the reason changes, and otherwise ever more rarely."""
+"""When a waiting node prints a notice: soon, again when the reason changes, and otherwise at doubling intervals."""
 
 from msgspec import structs
 
@@ -6,7 +6,7 @@ from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Severity
 
-FIRST_WORD = 3.0
+FIRST_NOTICE = 3.0
 SHORTEST_GAP = 5.0
 FIRST_REPEAT = 30.0
 
@@ -15,7 +15,7 @@ class Reminders:
     def __init__(self, began: float, join_timeout: float) -> None:
         self._began, self._join_timeout = began, join_timeout
         self._said: Finding | None = None
-        self._said_at = began + FIRST_WORD - SHORTEST_GAP
+        self._said_at = began + FIRST_NOTICE - SHORTEST_GAP
         self._repeat_after = FIRST_REPEAT
 
     def due(self, reason: Finding, now: float) -> Finding | None:

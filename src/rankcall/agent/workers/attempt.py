@@ -79,7 +79,7 @@ class RankAttempt:
             undo.callback(setattr, session, "watched", None)
             try:
                 self._start(command, variables)
-                await self._see_out()
+                await self._await_ranks()
             except Exception:
                 await self._end_ranks(signal.SIGTERM, "rankcall itself has failed")
                 raise
@@ -146,7 +146,7 @@ class RankAttempt:
     def _no_store(self, python: str, reason: str) -> None:
         self._session.leave(agent_faults.no_store(self._host, python, reason))
 
-    async def _see_out(self) -> None:
+    async def _await_ranks(self) -> None:
         """Waits until the ranks have ended, by themselves or because the job stops."""
         session, processes = self._session, self._processes
         await first_of(processes.done, session.stopped)

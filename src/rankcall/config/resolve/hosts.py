@@ -35,7 +35,7 @@ def place(job: Job, assignment: Assignment | None) -> Placement:
     given = job.given
     deepspeed = job.dialect == "deepspeed" or _accelerate_calls_deepspeed(job)
     if assignment:
-        _seat(given, assignment.host, assignment.nodes, derived(assignment.node_rank, "its place among the hosts"))
+        _set_place(given, assignment.host, assignment.nodes, derived(assignment.node_rank, "its place among the hosts"))
         given.put("main_address", assignment.main_address)
         given.put("main_port", assignment.main_port)
         return Placement(deepspeed=deepspeed, devices=assignment.host.devices)
@@ -124,7 +124,7 @@ def _from_hostfile(job: Job, deepspeed: bool) -> Placement:
     if not (include or exclude) and (ranks := _ranks_on_each(given, len(hosts), through_accelerate)):
         hosts = [Host(host.name, ranks) for host in hosts]
     if given["no_ssh"] or given["launcher"] == "nossh" or (len(hosts) == 1 and not given["force_multi"]):
-        return Placement(deepspeed=deepspeed, devices=_take_own_seat(job, hosts, origin).devices)
+        return Placement(deepspeed=deepspeed, devices=_place_this_host(job, hosts, origin).devices)
     if (launcher := given.find("launcher")) and launcher.value not in ("pdsh", "standard"):
         raise unsupported(launcher, "rankcall starts a hostfile's hosts over ssh, which is what pdsh asks for")
     return _over_ssh(job, hosts, origin, "hostfile", deepspeed=deepspeed)
@@ -161,12 +161,12 @@ def _on_this_host(job: Job, deepspeed: bool) -> Placement:
         # Slots that are named outright need no count; preflight compares them with the GPUs.
         slots = MAX_RANKS_PER_NODE if include and ":" in include.value else max(job.count_devices(), 1)
         (host,) = select({"localhost": derived(slots, "the number of GPUs")}, include, exclude)
-    _seat(given, host, Setting(1), Setting(0))
+    _set_place(given, host, Setting(1), Setting(0))
     given.put("main_address", None)
     return Placement(deepspeed=deepspeed, devices=host.devices)
 
 
-def _take_own_seat(job: Job, hosts: Sequence[Host], origin: Origin) -> Host:
+def _place_this_host(job: Job, hosts: Sequence[Host], origin: Origin) -> Host:
     """Without ssh, each host runs the command itself."""
     given, node_rank = job.given, Setting(0)
     if len(hosts) > 1:
@@ -180,11 +180,11 @@ def _take_own_seat(job: Job, hosts: Sequence[Host], origin: Origin) -> Host:
             raise conflict(f"{origin.file} gives {len(hosts)} hosts to start by hand, but {stated}", fix)
         if not given.find("main_address"):
             given.put("main_address", Setting(hosts[0].address, origin))
-    _seat(given, hosts[node_rank.value], Setting(len(hosts), origin), node_rank)
+    _set_place(given, hosts[node_rank.value], Setting(len(hosts), origin), node_rank)
     return hosts[node_rank.value]
 
 
-def _seat(given: Given, host: Host, nodes: Setting[int], node_rank: Setting[int]) -> None:
+def _set_place(given: Given, host: Host, nodes: Setting[int], node_rank: Setting[int]) -> None:
     resize(given, nodes)
     given.put("node_rank", node_rank)
     for key in ("rdzv_backend", "rdzv_endpoint", "standalone"):
@@ -208,6 +208,6 @@ def _over_ssh(job: Job, hosts: Sequence[Host], origin: Origin, source: HostSourc
         expanded=forwarded.expanded,
         config=(job.config.path, job.config.text) if job.config else None,
     )
-    _seat(given, hosts[0], Setting(len(hosts), origin), Setting(0))
+    _set_place(given, hosts[0], Setting(len(hosts), origin), Setting(0))
     given.put("main_address", address or Setting(hosts[0].address, origin))
     return Placement(deepspeed=deepspeed, devices=hosts[0].devices, start=start)

@@ -1,4 +1,4 @@
-"""Settings that the original launchers take without a word, and then do not act on as the user would think."""
+"""Settings that the original launchers accept silently, and then do not act on as the user would think."""
 
 import os
 import re
@@ -84,7 +84,7 @@ def keep_cpu_ranks_in_step(job: Job, count: Count, program: Program | None) -> d
         return {}
     if "ACCELERATE_USE_CPU" in environ or "PJRT_DEVICE" in environ or not hardware.has_only_cpus():
         return {}
-    # The variable would silently turn DeepSpeed off, so such a job is only told.
+    # The variable would silently turn DeepSpeed off, so such a job only gets a warning.
     deepspeed = (
         "deepspeed" in (job.dialect, strategy.kind)
         or "ACCELERATE_USE_DEEPSPEED" in environ

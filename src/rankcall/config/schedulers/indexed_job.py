@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 
 from rankcall.config import values
-from rankcall.config.schedulers.allocation import Allocation
+from rankcall.config.schedulers.allocation import Allocation, size_unknown
 from rankcall.config.settings import derived, from_variable
 from rankcall.model.setting import Setting
 
@@ -21,6 +21,7 @@ def read(environ: Mapping[str, str]) -> Allocation | None:
         node_rank=index,
         main_address=lambda: from_variable(environ, values.address, "MASTER_ADDR") or _first_pod(environ, index.value),
         main_port=from_variable(environ, values.port, "MASTER_PORT"),
+        left_out=size_unknown("the Indexed Job") if index.value else None,
     )
 
 

@@ -6,6 +6,8 @@ from rankcall.config.errors import invalid, quoted, suggestion
 from rankcall.model.finding import Refusal
 
 MAX_BYTES = 4 * 2**20
+# Left to choose among all encodings, the library takes a short UTF-8 file with an accent or an emoji for Cyrillic.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 def read_text(path: str, what: str, most_bytes: int = MAX_BYTES) -> str:
@@ -21,7 +23,7 @@ def read_text(path: str, what: str, most_bytes: int = MAX_BYTES) -> str:
         raise invalid(f"{what} {path} cannot be read: {error.strerror}", "Name a file that you may read.") from None
     if len(data) > most_bytes:
         raise invalid(f"{what} {path} is larger than the limit of {most_bytes // 1024:,} KiB", "Check the path.")
-    if (text := from_bytes(data).best()) is None:
+    if (text := from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0).best()) is None:
         raise invalid(f"{what} {path} is not a text file", "Check the path, or save the file as UTF-8.")
     return str(text)
 

@@ -19,7 +19,7 @@ _FIXES = (
     ("\t", "Use spaces in place of tabs."),
     ("^```", "Delete the lines with ```, which belong to the page that this was copied from."),
     (r"^\s*(//|/\*)", "Delete the comment, or start it with #."),
-    ("", "Mend that line or the one before: `key: value`, evenly indented."),
+    ("", "Correct that line or the one before: `key: value`, evenly indented."),
 )
 
 

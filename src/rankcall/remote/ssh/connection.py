@@ -78,9 +78,9 @@ class Connection:
     async def _read(self, stream: asyncio.StreamReader, descriptor: int) -> None:
         held, at_line_start = b"", True
         while True:
-            patient = not held or self._may_be_ours(held)
+            may_wait = not held or self._may_be_ours(held)
             try:
-                chunk = await asyncio.wait_for(stream.read(LONGEST_HELD), None if patient else REST_OF_LINE)
+                chunk = await asyncio.wait_for(stream.read(LONGEST_HELD), None if may_wait else REST_OF_LINE)
             except asyncio.TimeoutError:
                 chunk = None
             # A progress bar ends its lines with a bare carriage return.
@@ -88,7 +88,7 @@ class Connection:
             if not chunk or (len(held) > LONGEST_HELD and not self._may_be_ours(held)):
                 lines, held = [*lines, held], b""
             shown = []
-            for text in filter(None, (self._sift(line, descriptor) for line in lines)):
+            for text in filter(None, (self._job_output(line, descriptor) for line in lines)):
                 if at_line_start:
                     shown.append(f"[{self.host}] ".encode())
                 shown.append(text)
@@ -104,7 +104,7 @@ class Connection:
         cut_short = any(held.endswith(self._mark[:length]) for length in range(4, len(self._mark)))
         return len(held) < LONGEST_MESSAGE and (cut_short or self._mark in held)
 
-    def _sift(self, line: bytes, descriptor: int) -> bytes:
+    def _job_output(self, line: bytes, descriptor: int) -> bytes:
         """The part of a line that is the job's output."""
         text, ours, message = line.partition(self._mark)
         begun = descriptor in self._begun
