@@ -21,17 +21,22 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "accelerator": "Accelerator",
+    "big_modeling": (
+        "cpu_offload cpu_offload_with_hook disk_offload dispatch_model init_empty_weights init_on_device "
+        "load_checkpoint_and_dispatch"
+    ),
     "data_loader": "skip_first_batches",
     "launchers": "debug_launcher notebook_launcher",
     "state": "PartialState",
     "utils": (
         "AutocastKwargs DataLoaderConfiguration DDPCommunicationHookType DeepSpeedPlugin DistributedDataParallelKwargs "
         "DistributedType FullyShardedDataParallelPlugin GradScalerKwargs InitProcessGroupKwargs ProfileKwargs "
-        "find_executable_batch_size is_rich_available synchronize_rng_states"
+        "ParallelismConfig find_executable_batch_size infer_auto_device_map is_rich_available load_checkpoint_in_model "
+        "synchronize_rng_states"
     ),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_MODULES = (*_NAMES, "logging", "optimizer", "scheduler", "tracking")
+_MODULES = (*_NAMES, "checkpointing", "hooks", "logging", "optimizer", "parallelism_config", "scheduler", "tracking")
 
 
 def _load(module: str) -> ModuleType:
@@ -50,7 +55,7 @@ def __getattr__(name: str) -> Any:
         return getattr(_load(_HOMES[name]), name)
     if name in _MODULES:
         return _load(name)
-    return import_module(f"{__name__}.train.refused").missing_names(__name__)(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

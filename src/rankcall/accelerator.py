@@ -1,10 +1,10 @@
 """Stands for `accelerate.accelerator`."""
 
 from rankcall.train.accelerator import Accelerator
+from rankcall.train.borrowed import other_names
 from rankcall.train.settings.enums import DistributedType
 from rankcall.train.settings.options import DataLoaderConfiguration, GradientAccumulationPlugin, ProjectConfiguration
 from rankcall.train.state import AcceleratorState, PartialState
-from rankcall.train.unsupported import missing_names
 
 __all__ = [
     "Accelerator",
@@ -15,4 +15,4 @@ __all__ = [
     "PartialState",
     "ProjectConfiguration",
 ]
-__getattr__ = missing_names(__name__)
+__getattr__ = other_names(__name__)

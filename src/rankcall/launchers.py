@@ -1,7 +1,7 @@
 """Stands for `accelerate.launchers`."""
 
+from rankcall.train.borrowed import other_names
 from rankcall.train.notebook import debug_launcher, notebook_launcher
-from rankcall.train.unsupported import missing_names
 
 __all__ = ["debug_launcher", "notebook_launcher"]
-__getattr__ = missing_names(__name__)
+__getattr__ = other_names(__name__)

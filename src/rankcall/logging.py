@@ -1,7 +1,7 @@
 """Stands for `accelerate.logging`."""
 
+from rankcall.train.borrowed import other_names
 from rankcall.train.output import MultiProcessAdapter, get_logger
-from rankcall.train.unsupported import missing_names
 
 __all__ = ["MultiProcessAdapter", "get_logger"]
-__getattr__ = missing_names(__name__)
+__getattr__ = other_names(__name__)

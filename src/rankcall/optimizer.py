@@ -1,7 +1,7 @@
 """Stands for `accelerate.optimizer`."""
 
+from rankcall.train.borrowed import other_names
 from rankcall.train.optimizer import AcceleratedOptimizer
-from rankcall.train.unsupported import missing_names
 
 __all__ = ["AcceleratedOptimizer"]
-__getattr__ = missing_names(__name__)
+__getattr__ = other_names(__name__)

@@ -1,7 +1,7 @@
 """Stands for `accelerate.scheduler`."""
 
+from rankcall.train.borrowed import other_names
 from rankcall.train.optimizer import AcceleratedScheduler
-from rankcall.train.unsupported import missing_names
 
 __all__ = ["AcceleratedScheduler"]
-__getattr__ = missing_names(__name__)
+__getattr__ = other_names(__name__)

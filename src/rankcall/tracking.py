@@ -1,7 +1,23 @@
 """Stands for `accelerate.tracking`."""
 
-from rankcall.train.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker, on_main_process
-from rankcall.train.unsupported import missing_names
+from rankcall.train.borrowed import other_names
+from rankcall.train.tracking import (
+    LOGGER_TYPE_TO_CLASS,
+    GeneralTracker,
+    MLflowTracker,
+    TensorBoardTracker,
+    WandBTracker,
+    on_main_process,
+    register_tracker_class,
+)
 
-__all__ = ["GeneralTracker", "MLflowTracker", "TensorBoardTracker", "WandBTracker", "on_main_process"]
-__getattr__ = missing_names(__name__)
+__all__ = [
+    "LOGGER_TYPE_TO_CLASS",
+    "GeneralTracker",
+    "MLflowTracker",
+    "TensorBoardTracker",
+    "WandBTracker",
+    "on_main_process",
+    "register_tracker_class",
+]
+__getattr__ = other_names(__name__)

@@ -21,6 +21,7 @@ from rankcall.train.availability import (
     is_wandb_available,
     is_xpu_available,
 )
+from rankcall.train.borrowed import add_submodules, other_names
 from rankcall.train.checkpoint.export import merge_fsdp_weights, save
 from rankcall.train.collectives import (
     broadcast,
@@ -77,7 +78,7 @@ from rankcall.train.settings.options import (
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
-from rankcall.train.unsupported import missing_names
+from rankcall.train.settings.parallelism import ParallelismConfig, TorchContextParallelConfig, TorchTensorParallelConfig
 
 __all__ = [
     "AORecipeKwargs",
@@ -100,12 +101,15 @@ __all__ = [
     "KwargsHandler",
     "LoggerType",
     "ModelMismatchError",
+    "ParallelismConfig",
     "PrecisionType",
     "ProfileKwargs",
     "ProjectConfiguration",
     "RNGType",
     "RankcallWarning",
+    "TorchContextParallelConfig",
     "TorchDynamoPlugin",
+    "TorchTensorParallelConfig",
     "UnsupportedError",
     "broadcast",
     "broadcast_object_list",
@@ -155,19 +159,10 @@ __all__ = [
     "tqdm",
     "wait_for_everyone",
 ]
-__getattr__ = missing_names(__name__)
+__getattr__ = other_names(__name__)
 
-# As with os.path, an entry in sys.modules is all that `from rankcall.utils.operations import gather` needs.
 _SUBMODULES = (
-    "dataclasses",
-    "deepspeed",
-    "environment",
-    "fsdp_utils",
-    "imports",
-    "memory",
-    "operations",
-    "other",
-    "random",
-    "tqdm",
+    "ao bnb constants dataclasses deepspeed environment fsdp_utils imports launch megatron_lm memory modeling offload "
+    "operations other random rich torch_xla tqdm transformer_engine versions"
 )
-sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in _SUBMODULES})
+add_submodules(sys.modules[__name__], _SUBMODULES.split())

@@ -15,6 +15,7 @@ from rankcall.train.checkpointer import Checkpointer
 from rankcall.train.data.prepare import skip_first_batches
 from rankcall.train.forwarding import Forwarded
 from rankcall.train.memory import release_memory
+from rankcall.train.mesh import Mesh
 from rankcall.train.precision import Precision
 from rankcall.train.preparation import Preparer
 from rankcall.train.prepared import Prepared
@@ -35,6 +36,7 @@ from rankcall.train.settings.options import (
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
+from rankcall.train.settings.parallelism import ParallelismConfig
 from rankcall.train.state import AcceleratorState
 from rankcall.train.stepping import Stepping
 from rankcall.train.strategies import choose_strategy
@@ -42,8 +44,8 @@ from rankcall.train.tracking import Trackers
 from rankcall.train.unsupported import Refused
 
 
-class Accelerator(Processes, Stepping, Saving):
-    """Runs one training loop on one process, DDP, FSDP2 or DeepSpeed, as the launcher or the plugins say."""
+class Accelerator(Processes, Stepping, Saving, Mesh):
+    """Runs one training loop on one process, DDP, FSDP2, DeepSpeed or a device mesh, as the settings say."""
 
     num_processes = Forwarded[int]("state")
     process_index = Forwarded[int]("state")
@@ -77,15 +79,8 @@ class Accelerator(Processes, Stepping, Saving):
     _schedulers = Forwarded[list[Any]]("_prepared", "schedulers")
     _dataloaders = Forwarded[list[Any]]("_prepared", "loaders")
 
-    parallelism_config = None
-    torch_device_mesh = None
-    tensor_parallel_rank = Refused(unsupported.PARALLELISM)
-    pipeline_parallel_rank = Refused(unsupported.PARALLELISM)
-    context_parallel_rank = Refused(unsupported.PARALLELISM)
-    data_parallel_rank = Refused("Every rank is a data-parallel rank: use `process_index`.")
-    data_parallel_shard_rank = Refused("Every rank is a data-parallel rank: use `process_index`.")
-    maybe_context_parallel = Refused(unsupported.PARALLELISM)
-    deepspeed_ulysses_dl_adapter = Refused(unsupported.PARALLELISM)
+    pipeline_parallel_rank = Refused("It has no pipeline parallelism, and neither has Accelerate.")
+    deepspeed_ulysses_dl_adapter = Refused(unsupported.ON_DEEPSPEED)
     lomo_backward = Refused(unsupported.LOMO)
     has_lomo_optimizer = Refused(unsupported.LOMO)
     te_recipe_handler = Refused(unsupported.OTHER_FP8)
@@ -117,7 +112,7 @@ class Accelerator(Processes, Stepping, Saving):
         dynamo_backend: str | None = None,
         dynamo_plugin: TorchDynamoPlugin | None = None,
         deepspeed_plugins: DeepSpeedPlugin | None = None,
-        parallelism_config: None = None,
+        parallelism_config: ParallelismConfig | None = None,
     ) -> None:
         arguments.check(locals())
         self._handlers = Handlers.sort(kwargs_handlers or ())
@@ -130,6 +125,7 @@ class Accelerator(Processes, Stepping, Saving):
             else adopt("dynamo_plugin", dynamo_plugin, TorchDynamoPlugin),
             adopt("fsdp_plugin", fsdp_plugin, FullyShardedDataParallelPlugin),
             adopt("deepspeed_plugin", deepspeed_plugin or deepspeed_plugins, DeepSpeedPlugin),
+            adopt("parallelism_config", parallelism_config, ParallelismConfig),
         )
         accumulation = arguments.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin)
         self.gradient_state = GradientState(accumulation)
@@ -153,8 +149,8 @@ class Accelerator(Processes, Stepping, Saving):
 
     @property
     def multi_device(self) -> bool:
-        """Whether this is DDP on several accelerators."""
-        return self.use_distributed and self.device.type != "cpu" and self._strategy.holds_whole_weights
+        """Whether this job runs on several accelerators, without FSDP or DeepSpeed."""
+        return self.use_distributed and self.device.type != "cpu" and self.distributed_type is self.state.spread
 
     @property
     def fp8_enabled(self) -> bool:

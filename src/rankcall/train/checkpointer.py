@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from rankcall.train import seeds
 from rankcall.train.accumulation import GradientState
 from rankcall.train.annotate import announce
-from rankcall.train.checkpoint import atomic, coordination
+from rankcall.train.checkpoint import atomic, coordination, export, main_rank
 from rankcall.train.checkpoint.contents import Draft, Saved, numbered, together
+from rankcall.train.collectives import broadcast_object_list
 from rankcall.train.errors import CheckpointError, warn
 from rankcall.train.prepared import Prepared
 from rankcall.train.settings.options import PathLike, ProjectConfiguration
@@ -30,7 +32,7 @@ def add_hook(hooks: Hooks, hook: Callable[..., None]) -> RemovableHandle:
 
 
 class Checkpointer:
-    """Both calls are collective: every rank must make them."""
+    """Every rank must call `load`. Where each holds the whole model, rank 0 may call `save` alone."""
 
     def __init__(self, strategy: Strategy, prepared: Prepared, project: ProjectConfiguration) -> None:
         self.strategy = strategy
@@ -39,6 +41,8 @@ class Checkpointer:
         self.custom_objects: list[Any] = []
         self.save_hooks: Hooks = OrderedDict()
         self.load_hooks: Hooks = OrderedDict()
+        if strategy.state.use_distributed:
+            main_rank.begin_run()
 
     def register(self, objects: tuple[Any, ...]) -> None:
         for value in objects:
@@ -61,33 +65,53 @@ class Checkpointer:
                 "save_state was called between two optimizer steps. The gradients accumulated so far are not saved, so "
                 "a resumed run will differ. Save when accelerator.sync_gradients is true."
             )
-        with coordination.drafting(target.absolute(), self.project.save_on_each_node) as draft:
-            if self.project.automatic_checkpoint_naming:
-                with draft.writing():
-                    if target.exists():
-                        raise CheckpointError("It exists. Resume with load_state(), or set the project's `iteration`.")
+        with self._drafting(target) as draft:
             models = self.prepared.models
             weights = [model.state_dict() for model in models] if self.strategy.holds_whole_weights else []
             for hook in self.save_hooks.values():
                 hook(list(models), weights, str(draft.path))
+            if draft.is_mine:
+                draft.hook_files.note_written()
             self.strategy.save(draft, self.prepared, weights, safe, options)
             self._write_small_states(draft)
+        if self.project.automatic_checkpoint_naming:  # Rank 0 may have counted saves that the others did not call.
+            target = target.with_name(draft.target.name)
+            self.project.iteration = int(target.name.removeprefix("checkpoint_"))
         self.project.iteration += 1
         self._prune(draft)
         return target
+
+    def _drafting(self, target: Path) -> AbstractContextManager[Draft]:
+        state, project, has_hooks = self.strategy.state, self.project, bool(self.save_hooks)
+        automatic = project.automatic_checkpoint_naming
+        several_writers = project.save_on_each_node and state.local_num_processes < state.num_processes
+        if several_writers or not self.strategy.holds_whole_weights or not state.use_distributed:
+            return coordination.drafting(target.absolute(), project.save_on_each_node, automatic, has_hooks)
+        state.check_group()
+        steps = [optimizer.steps_taken for optimizer in self.prepared.optimizers]
+        call = main_rank.Call.here(target.parent if automatic else target, steps)
+        if state.is_main_process:
+            return main_rank.leading(target.absolute(), call, automatic, has_hooks)
+        return main_rank.following(target.absolute(), call, automatic)
 
     def _write_small_states(self, draft: Draft) -> None:
         state, scaler = self.strategy.state, self.strategy.precision.scaler
         # Taken on every rank and outside `writing`, since a script's own state_dict may hold a collective.
         common = {name: each.state_dict() for name, each in self._common_states().items()}
         common |= {"scaler.pt": scaler.state_dict()} if scaler else {}
+        random = {"step": self.prepared.step, "save_id": draft.save_id, **seeds.all_states(state.device)}
         own = {
-            f"random_states_{state.process_index}.pkl": {"step": self.prepared.step, **seeds.all_states(state.device)},
             f"loaders_{state.process_index}.pkl": [loader.state_dict() for loader in self.prepared.loaders],
+            f"random_states_{state.process_index}.pkl": random,
         }
+        if draft.save_id is None:
+            return
         with draft.writing():
             for name, value in (own | common if draft.is_mine else own).items():
-                torch.save(value, draft.path / name)
+                if draft.path == draft.target:
+                    export.write_whole(value, draft.path / name)
+                else:
+                    torch.save(value, draft.path / name)
 
     def _target(self, output_dir: PathLike | None) -> Path:
         if not self.project.automatic_checkpoint_naming:
@@ -116,7 +140,7 @@ class Checkpointer:
         limit = self.project.total_limit
         if limit is None or not self.project.automatic_checkpoint_naming:
             return
-        with together(f"{draft.target} is saved, but an older checkpoint could not be removed."):
+        with draft.failing(f"{draft.target} is saved, but an older checkpoint could not be removed."):
             if not draft.is_mine:
                 return
             series = self._series()
@@ -144,8 +168,10 @@ class Checkpointer:
             hook(left, str(source))
         self.strategy.load(saved, self.prepared, left, options)
         self._read_common_states(saved)
+        # Taken before any is restored: it shows whether the script seeds all ranks alike.
+        on_rank_0 = broadcast_object_list([seeds.host_states()])[0]
         with together(headline):
-            self._read_own_states(saved)
+            self._read_own_states(saved, seeds.used_since(on_rank_0))
 
     def _source(self, input_dir: PathLike | None) -> Path:
         automatic = self.project.automatic_checkpoint_naming
@@ -182,31 +208,34 @@ class Checkpointer:
             else:
                 warn(f"{saved.path} was not saved under fp16, so the loss scale starts afresh.")
 
-    def _read_own_states(self, saved: Saved) -> None:
+    def _read_own_states(self, saved: Saved, unlike_rank_0: list[str]) -> None:
+        """A rank that took no part in the save is at the same step as the others, so it takes their positions."""
         state = self.strategy.state
-        if saved.world_size not in (None, state.num_processes):
+        resized = saved.world_size not in (None, state.num_processes)
+        if resized:
             warn(
                 f"{saved.path} was saved by {saved.world_size} ranks and this job has {state.num_processes}. Loaders "
                 "and schedulers go on as if a step took the same number of samples; random numbers will differ."
             )
-        mine = f"random_states_{state.process_index}.pkl"
-        if saved.has(mine):
-            random_states = saved.read(mine)
-            seeds.restore_all_states(random_states, state.device)
-        else:
-            random_states = saved.read("random_states_0.pkl") if saved.has("random_states_0.pkl") else {}
-            if saved.world_size in (None, state.num_processes):
-                warn(f"{saved.path} has no {mine}, so this rank's random numbers will differ.", every_rank=True)
+        own = saved.rank_states(state.process_index)
+        others = filter(None, map(saved.rank_states, range(saved.world_size or 1)))
+        random_states, positions = own or next(others, ({}, None))
         self.prepared.step = random_states.get("step", 0)
-        for loader, bookmark in zip(self.prepared.loaders, self._bookmarks(saved), strict=False):
-            if bookmark:
-                loader.load_state_dict(bookmark)
+        if own is None:
+            # A generator that differs between the ranks must stay so, or all would draw the same noise.
+            random_states = seeds.without(random_states, unlike_rank_0)
+            if "torch_manual_seed" not in random_states and not resized:
+                warn(
+                    f"{saved.path} has no random state of rank {state.process_index}, so its random numbers will "
+                    "differ from an unbroken run's. Call save_state on every rank to keep them.",
+                    every_rank=True,
+                )
+        seeds.restore_all_states(random_states, state.device)
+        positions = positions or self._positions_from_accelerate(saved)
+        for loader, position in zip(self.prepared.loaders, positions, strict=False):
+            if position:
+                loader.load_state_dict(position)
 
-    def _bookmarks(self, saved: Saved) -> list[Any]:
-        """A rank that did not exist at the save takes another's: all ranks are at the same step."""
-        own = f"loaders_{self.strategy.state.process_index}.pkl"
-        for name in [own, *(path.name for path in sorted(saved.path.glob("loaders_*.pkl")))]:
-            if saved.has(name):
-                return list(saved.read(name))
+    def _positions_from_accelerate(self, saved: Saved) -> list[Any]:
         names = (numbered("dl_state_dict", index, ".bin") for index in range(len(self.prepared.loaders)))
         return [saved.read(name) if saved.has(name) else None for name in names]

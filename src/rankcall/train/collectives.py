@@ -67,13 +67,23 @@ def gather_object(object: Any) -> Any:
 def gather_for_metrics(data: Any, real_rows: int, as_objects: bool) -> Any:
     """Gather, and keep only the first `real_rows` if that is positive: the rest only filled the batch up."""
     as_objects = as_objects or not all(isinstance(leaf, torch.Tensor) for leaf in leaves(data))
+    if as_objects and PartialState().process_index % PartialState().ranks_per_batch:
+        data = []  # The first rank that has this batch speaks for it.
     with announce("gather_for_metrics"):
         gathered = gather_object(data) if as_objects else gather(data)
+    if PartialState().ranks_per_batch > 1 and not as_objects:
+        gathered = map_tensors(_each_batch_once, gathered)
     if real_rows <= 0:
         return gathered
     if as_objects and isinstance(gathered, (list, tuple)):
         return gathered[:real_rows]
     return map_tensors(lambda tensor: tensor[:real_rows] if tensor.ndim else tensor, gathered)
+
+
+def _each_batch_once(gathered: torch.Tensor) -> torch.Tensor:
+    state = PartialState()
+    rows = gathered.reshape(state.num_processes, len(gathered) // state.num_processes, *gathered.shape[1:])
+    return rows[:: state.ranks_per_batch].flatten(0, 1)
 
 
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:

@@ -29,8 +29,8 @@ def join(seat: Seat, device: torch.device, backend: str | None = None, **options
     """Make the default group. `options` go to `init_process_group`."""
     if device.type == "mps":
         raise UnsupportedError("torch.distributed cannot use MPS. Run one process without FSDP or ZeRO, or add --cpu.")
-    if backend == "nccl" and device.type == "cpu":
-        warn("The script asks for the nccl backend, but the ranks run on the CPU, so they use gloo.")
+    if backend and backend.startswith("nccl") and device.type == "cpu":  # Also nccl2, nccl-lazy and nccl-legacy.
+        warn(f"The script asks for the {backend} backend, but the ranks run on the CPU, so they use gloo.")
         backend = None
     if "init_method" not in options and "store" not in options:
         _find_main_node(seat)
@@ -38,6 +38,12 @@ def join(seat: Seat, device: torch.device, backend: str | None = None, **options
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.world_size), LOCAL_RANK=str(seat.local_rank))
     if device.type == "cpu" and seat.local_size > 1 and not environment.text("OMP_NUM_THREADS"):
         torch.set_num_threads(max(1, torch.get_num_threads() // seat.local_size))
+    if device.type == "cuda":
+        # From torch 2.15, NCCL takes LOCAL_RANK's GPU whatever device is current, unless it is told. It is told only
+        # where that would be wrong, because on older releases `device_id` also makes every group connect at once.
+        index = torch.cuda.current_device()
+        if index != seat.local_rank % torch.cuda.device_count():
+            options = {"device_id": torch.device("cuda", index), **options}
     with announce("Accelerator()"):
         dist.init_process_group(
             backend or dist.get_default_backend_for_device(device),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankcall.train.borrowed import from_accelerate
 from rankcall.train.errors import ModelMismatchError, by_rank
 from rankcall.train.group import from_all_ranks
 from rankcall.train.precision import unwrap_forward
@@ -27,6 +28,11 @@ def is_compiled_module(module: nn.Module) -> bool:
 
 def is_sharded(tensor: object) -> bool:
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def mesh_of(tensor: Any) -> Any:
+    """None for a plain tensor."""
+    return tensor.device_mesh if is_sharded(tensor) else None
 
 
 def is_parallel_wrapper(model: nn.Module) -> bool:
@@ -62,6 +68,19 @@ def plain_name(name: str) -> str:
 def spans_devices(model: nn.Module) -> bool:
     """Whether Transformers' `device_map` has spread the model over several devices."""
     return any(len(set(getattr(module, "hf_device_map", {}).values())) > 1 for module in model.modules())
+
+
+def state_with_offloaded(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with the weights that Accelerate's hooks keep on the CPU or on disk until they are needed."""
+    state = model.state_dict()
+    if not any(getattr(value, "is_meta", False) for value in state.values()):
+        return state
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if getattr(getattr(module, "_hf_hook", None), "offload", False):
+            with from_accelerate("accelerate.utils", "An offloaded model").align_module_device(module, "cpu"):
+                loaded = module.state_dict(prefix=f"{prefix}." if prefix else "")
+            state.update({name: value for name, value in loaded.items() if not getattr(value, "is_meta", False)})
+    return state
 
 
 def classes_named(model: nn.Module, names: Iterable[str] | str, setting: str) -> set[type]:

@@ -4,7 +4,7 @@ The ranks are fresh processes that get the function by cloudpickle. Nothing is f
 have used CUDA or made an `Accelerator`.
 """
 
-import codecs
+import io
 import os
 import pickle
 import signal
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +89,8 @@ def _relay(command: list[str], variables: dict[str, str]) -> tuple[int, str]:
         command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as launcher:
         assert launcher.stdout is not None
-        chunks = iter(partial(os.read, launcher.stdout.fileno(), 65536), b"")
         try:
-            for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):  # A read may end inside a character.
+            for text in io.TextIOWrapper(launcher.stdout, "utf-8", errors="replace", newline=""):
                 print(text, end="", flush=True)
                 ending = (ending + text)[-2000:]
         except BaseException:

@@ -20,6 +20,7 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, optimizer: Any, scaler: Any = None) -> None:
         self.optimizer = optimizer
+        self.steps_taken = 0
         self.scaler = scaler
         self.gradient_state = GradientState()
         self._skipped = False
@@ -32,6 +33,7 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
+        self.steps_taken += 1
         if self.scaler is None:
             return self.optimizer.step() if closure is None else self.optimizer.step(closure)
         return self._step_unless_overflowed(*([closure] if closure else []))
@@ -96,7 +98,7 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
 
 
 class AcceleratedScheduler:
-    """One `step` advances `scheduler` once for each rank, because the ranks together took that many batches."""
+    """One `step` advances `scheduler` once for each batch that the ranks took together."""
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class AcceleratedScheduler:
         self.scheduler = scheduler
         self.optimizers = optimizers
         self.step_with_optimizer = step_with_optimizer
-        self.advances = 1 if split_batches else PartialState().num_processes
+        self.advances = 1 if split_batches else PartialState().data_parallel_size
         self.gradient_state = GradientState()
 
     def step(self, *args: Any, **kwargs: Any) -> None:

@@ -25,22 +25,25 @@ class MultiProcessAdapter(_Adapter):  # type: ignore[misc, valid-type]
         super().__init__(logger, extra)
         self._said: set[str] = set()
 
+    def process(self, msg: Any, kwargs: Any) -> tuple[str, Any]:
+        return f"[RANK {_rank()}] {msg}", kwargs
+
     def log(
         self, level: int, msg: object, *args: Any, main_process_only: bool = True, in_order: bool = False, **kwargs: Any
     ) -> None:
         rank = _rank()
-        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        kwargs.setdefault("stacklevel", 2)  # As under Accelerate, a given level counts this method too.
         # Every rank takes its turn even if its level is off, since scripts often lower it on all ranks but 0.
         for turn in range(PartialState().num_processes) if in_order else [0 if main_process_only else rank]:
             if turn == rank:
-                self.logger.log(level, f"[RANK {rank}] {msg}", *args, **kwargs)
+                self.logger.log(level, self.process(msg, kwargs)[0], *args, **kwargs)
             if in_order:
                 PartialState().wait_for_everyone()
 
     def warning_once(self, msg: object, *args: Any, **kwargs: Any) -> None:
         if (key := repr((msg, args))) not in self._said:
             self._said.add(key)
-            self.log(logging.WARNING, msg, *args, **{"stacklevel": 2, **kwargs})
+            self.log(logging.WARNING, msg, *args, **{"stacklevel": 3, **kwargs})
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:

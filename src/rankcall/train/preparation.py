@@ -116,3 +116,6 @@ def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
                 group["params"][index] = new
                 if old in optimizer.state:  # Adagrad makes its state at once.
                     optimizer.state[new] = fit_state(optimizer.state.pop(old), new)
+        # On GPUs torch updates a whole group in one call by default, and that call cannot mix meshes.
+        if group.get("foreach", False) is None and len(set(map(models.mesh_of, group["params"]))) > 1:
+            group["foreach"] = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from rankcall.train.annotate import announce
+from rankcall.train.annotate import announce, is_watched
 from rankcall.train.group import is_joined
 
 Function = Callable[..., Any]
@@ -59,7 +59,8 @@ class Processes:
 
     def destroy_process_group(self, group: Any = None) -> None:
         if is_joined():
-            time.sleep(0.1)  # Gloo's threads may yet need the GIL, and DDP's reducer holds it while it joins them.
+            if not is_watched():  # The launcher's probe makes this pause too.
+                time.sleep(0.1)  # Gloo's threads may yet need the GIL, and DDP's reducer holds it while it joins them.
             dist.destroy_process_group(group)
 
     def main_process_first(self) -> AbstractContextManager[None]:

@@ -29,12 +29,17 @@ class Saving:
 
     @property
     def should_save_model(self) -> bool:
-        return bool(self._strategy.state.is_local_main_process)
+        """On a mesh every rank takes part in a save, as under Accelerate."""
+        state = self._strategy.state
+        return bool(state.is_local_main_process or state.parallelism_config)
 
     def save_state(
         self, output_dir: PathLike | None = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
     ) -> Path:
-        """Save all that was prepared or registered. Call it on every rank. The old checkpoint stays until it ends."""
+        """Save all that was prepared or registered. The old checkpoint stays until the new one is whole.
+
+        Under DDP rank 0 may call it alone. Where the model is sharded, every rank must call it.
+        """
         return self._checkpointer.save(output_dir, safe_serialization, save_model_func_kwargs)
 
     def load_state(

@@ -20,9 +20,12 @@ HOST_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
-    """Seed Python, NumPy and torch on every device. `device_specific` adds the rank to the seed."""
+    """Seed Python, NumPy and torch on every device. `device_specific` adds the rank to the seed.
+
+    Ranks that work on one batch still get one seed, or their dropout would differ.
+    """
     if device_specific:
-        seed += PartialState().process_index
+        seed += PartialState().data_parallel_index
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -51,6 +54,12 @@ def used_since(states: Mapping[str, Any]) -> list[str]:
         return torch.equal(before, now) if torch.is_tensor(now) else all(map(np.array_equal, before, now))
 
     return [name for name, now in host_states(states).items() if not same(states[name], now)]
+
+
+def without(states: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Leave some host generators out. The devices' go with torch's, since `torch.manual_seed` seeds them all."""
+    devices = [name for name in states if name.startswith("torch_")] if "torch_manual_seed" in names else []
+    return {name: state for name, state in states.items() if name not in names + devices}
 
 
 def all_states(device: torch.device) -> dict[str, Any]:

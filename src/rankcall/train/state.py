@@ -15,6 +15,7 @@ from rankcall.train.settings.deepspeed import DeepSpeedPlugin
 from rankcall.train.settings.enums import DistributedType, PrecisionType
 from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
 from rankcall.train.settings.options import TorchDynamoPlugin
+from rankcall.train.settings.parallelism import ParallelismConfig
 from rankcall.train.unsupported import Refused
 
 
@@ -32,6 +33,8 @@ class PartialState(Processes):
     distributed_type: DistributedType
     debug: bool
     fork_launched = False
+    ranks_per_batch = 1
+    """How many neighbouring ranks work on one batch: the tensor- and context-parallel ones."""
 
     def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
         self.__dict__ = self._shared_state
@@ -66,7 +69,10 @@ class PartialState(Processes):
         self.process_index, self.num_processes = seat.rank, seat.world_size
         self.local_process_index, self.local_num_processes = seat.local_rank, seat.local_size
         self.distributed_type = self.spread
-        accelerate_state.share_processes(self, self.spread.value)
+        self.share_with_accelerate()
+
+    def share_with_accelerate(self) -> None:
+        accelerate_state.share_processes(self)
 
     @property
     def spread(self) -> DistributedType:
@@ -74,6 +80,16 @@ class PartialState(Processes):
         if self.backend is None:
             return DistributedType.NO
         return DistributedType.__members__.get(f"MULTI_{self.device.type.upper()}", DistributedType.MULTI_GPU)
+
+    @property
+    def data_parallel_size(self) -> int:
+        """How many different batches the job takes in a step."""
+        return self.num_processes // self.ranks_per_batch
+
+    @property
+    def data_parallel_index(self) -> int:
+        """Which of those batches is this rank's."""
+        return self.process_index // self.ranks_per_batch
 
     def ensure_group(self) -> None:
         """FSDP and DeepSpeed need a process group even in a lone process. This one opens no port for a store."""
@@ -136,10 +152,9 @@ class AcceleratorState(Processes):
     dynamo_plugin: TorchDynamoPlugin
     fsdp_plugin: FullyShardedDataParallelPlugin | None
     deepspeed_plugin: DeepSpeedPlugin | None
+    parallelism_config: ParallelismConfig | None
     processes: PartialState
 
-    parallelism_config = None
-    device_mesh = None
     get_deepspeed_plugin = Refused(unsupported.ONE_ENGINE)
     select_deepspeed_plugin = Refused(unsupported.ONE_ENGINE)
 
@@ -159,6 +174,7 @@ class AcceleratorState(Processes):
         dynamo: TorchDynamoPlugin | None,
         fsdp: FullyShardedDataParallelPlugin | None,
         deepspeed: DeepSpeedPlugin | None,
+        mesh: ParallelismConfig | None,
     ) -> "AcceleratorState":
         """Each setting is the argument, else the previous `Accelerator`'s, else the launcher's."""
         earlier = cls._shared_state
@@ -166,21 +182,32 @@ class AcceleratorState(Processes):
             fsdp, deepspeed = (earlier["fsdp_plugin"], earlier["deepspeed_plugin"]) if earlier else _launched_plugins()
         if fsdp and deepspeed:
             raise ValueError("Both FSDP and DeepSpeed are turned on. Choose one.")
+        mesh = mesh or earlier.get("parallelism_config") or _launched_mesh()
+        if mesh and deepspeed and mesh.total_size > 1:
+            unsupported.refuse("a `ParallelismConfig` under DeepSpeed", unsupported.ON_DEEPSPEED)
+        if mesh and mesh.needs_fsdp:
+            fsdp = fsdp or FullyShardedDataParallelPlugin(fsdp_version=2)
         asked = mixed_precision or earlier.get("mixed_precision") or environment.text("ACCELERATE_MIXED_PRECISION")
         precision = PrecisionType(asked or "no").value
+        if mesh and mesh.tp_enabled and precision == "fp16":
+            unsupported.refuse("fp16 with tensor parallelism", "torch's loss scaler cannot mix meshes. Use bf16.")
         if fsdp and fsdp.offloads and not cpu and not group.is_joined():
             group_options = _with_host_backend(group_options)
         processes = PartialState(cpu, **group_options)
         processes.distributed_type = processes.spread
+        if mesh:
+            mesh.fit_to(processes.num_processes, has_fsdp=fsdp is not None)
+            mesh.get_device_mesh(processes.device.type)
+        processes.ranks_per_batch = mesh.non_data_parallel_size if mesh else 1
         if fsdp:
             processes.ensure_group()
             processes.distributed_type = DistributedType.FSDP
             fsdp.tell_transformers()
         if deepspeed:
-            precision = deepspeed.settle_precision(precision)
+            precision = deepspeed.set_mixed_precision(precision)
             _start_deepspeed(processes, deepspeed)
         dynamo = dynamo or earlier.get("dynamo_plugin") or TorchDynamoPlugin()
-        earlier.update(processes=processes, mixed_precision=precision)
+        earlier.update(processes=processes, mixed_precision=precision, parallelism_config=mesh)
         earlier.update(dynamo_plugin=dynamo, fsdp_plugin=fsdp, deepspeed_plugin=deepspeed)
         state = cls()
         state.share_with_accelerate()
@@ -188,8 +215,16 @@ class AcceleratorState(Processes):
 
     def share_with_accelerate(self) -> None:
         """Safe to repeat, since a script may load Accelerate at any time."""
-        accelerate_state.share_processes(self.processes, self.processes.spread.value)
-        accelerate_state.share_settings(self.mixed_precision)
+        self.processes.share_with_accelerate()
+        accelerate_state.share_settings(self)
+
+    @property
+    def device_mesh(self) -> Any:
+        return self.parallelism_config and self.parallelism_config.device_mesh
+
+    @property
+    def deepspeed_plugins(self) -> DeepSpeedPlugin | None:
+        return self.deepspeed_plugin
 
     @property
     def initialized(self) -> bool:
@@ -214,10 +249,12 @@ class AcceleratorState(Processes):
                 f"`AcceleratorState` object has no attribute `{name}`. "
                 "This happens if `AcceleratorState._reset_state()` ran after the Accelerator was made: make a new one."
             )
-        return getattr(self._shared_state["processes"], name)
+        if not hasattr(self.processes, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.processes, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        owner = self.processes if name in PartialState._shared_state else self
+        owner = PartialState() if name in PartialState._shared_state else self
         object.__setattr__(owner, name, value)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -235,12 +272,14 @@ def is_initialized() -> bool:
 def _launched_plugins() -> tuple[FullyShardedDataParallelPlugin | None, DeepSpeedPlugin | None]:
     if parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM"):
         unsupported.refuse("--use_megatron_lm", unsupported.MEGATRON)
-    if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
-        unsupported.refuse("--use_parallelism_config", unsupported.PARALLELISM)
     return (
         FullyShardedDataParallelPlugin() if parse_flag_from_env("ACCELERATE_USE_FSDP") else None,
         DeepSpeedPlugin() if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") else None,
     )
+
+
+def _launched_mesh() -> ParallelismConfig | None:
+    return ParallelismConfig() if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG") else None
 
 
 def _with_host_backend(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,14 +4,16 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from rankcall.train import environment, unsupported
+from rankcall.train import environment
 from rankcall.train.availability import is_installed, require
+from rankcall.train.borrowed import INSTALL, from_accelerate
 from rankcall.train.errors import warn
+from rankcall.train.settings.enums import LoggerType
 from rankcall.train.settings.options import PathLike
 from rankcall.train.state import PartialState
 
@@ -149,10 +151,11 @@ class MLflowTracker(GeneralTracker):
         self.experiment_name = environment.text("MLFLOW_EXPERIMENT_NAME") or experiment_name or "Default"
         self.artifacts = None if logging_dir is None else str(logging_dir)
         tags = environment.text("MLFLOW_TAGS") or tags
+        self.nested_run = environment.parse_flag_from_env("MLFLOW_NESTED_RUN", nested_run)
         self.options = {
             "run_id": environment.text("MLFLOW_RUN_ID") or run_id,
             "tags": json.loads(tags) if isinstance(tags, str) else tags,
-            "nested": environment.parse_flag_from_env("MLFLOW_NESTED_RUN", nested_run),
+            "nested": self.nested_run,
             "run_name": run_name,
             "description": description,
         }
@@ -165,7 +168,11 @@ class MLflowTracker(GeneralTracker):
         self.tracker = self.active_run = self.mlflow.start_run(**self.options)
 
     def store_init_configuration(self, values: Values) -> None:
-        self.mlflow.log_params(dict(values))
+        limit = self.mlflow.utils.validation.MAX_PARAM_VAL_LENGTH
+        short = {key: value for key, value in values.items() if len(str(value)) <= limit}
+        for key in values.keys() - short.keys():
+            warn(f"MLflow did not get {key!r}: its parameters have at most {limit} characters.")
+        self.mlflow.log_params(short)
 
     def log(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
         numbers = {key: _plain(value) for key, value in values.items() if isinstance(_plain(value), (int, float))}
@@ -186,10 +193,42 @@ class MLflowTracker(GeneralTracker):
         self.mlflow.end_run()
 
 
+LOGGER_TYPE_TO_CLASS: dict[str, Any] = {kind.name: kind for kind in (TensorBoardTracker, WandBTracker, MLflowTracker)}
+"""The trackers that `log_with` can name. The others of `LoggerType` come from the installed Accelerate."""
+
+
+def register_tracker_class(tracker_class: Any) -> None:
+    """Let `log_with` name a subclass of `GeneralTracker`."""
+    if not isinstance(tracker_class, type) or not _is_tracker(tracker_class) or not getattr(tracker_class, "name", ""):
+        raise ValueError(f"{tracker_class!r} cannot be registered. Subclass GeneralTracker, and give it a `name`.")
+    kind: Any = tracker_class
+    if kind.name in LOGGER_TYPE_TO_CLASS:
+        warn(f"{kind.__name__} replaces the tracker that was named {kind.name!r}.")
+    LOGGER_TYPE_TO_CLASS[kind.name] = kind
+
+
+def _is_tracker(value: object) -> bool:
+    """One of ours, or one of Accelerate's."""
+    return hasattr(value, "store_init_configuration")
+
+
+def _kind(name: str) -> Any:
+    if name in LOGGER_TYPE_TO_CLASS:
+        return LOGGER_TYPE_TO_CLASS[name]
+    return from_accelerate("accelerate.tracking", f"Logging to {name}").LOGGER_TYPE_TO_CLASS[name]
+
+
+def _how_to_install(name: str) -> str | None:
+    """None if the tracker can run."""
+    if name in list(LoggerType) and not is_installed(name):
+        return f"its package is not installed. Run `pip install {name}`."
+    if name not in LOGGER_TYPE_TO_CLASS and not is_installed("accelerate"):
+        return f"that tracker comes from Accelerate. {INSTALL}"
+    return None
+
+
 class Trackers:
     """The trackers that `log_with` names, and those of them that have started."""
-
-    KINDS: ClassVar[dict[str, Any]] = {kind.name: kind for kind in (TensorBoardTracker, WandBTracker, MLflowTracker)}
 
     def __init__(self, log_with: Any, logging_dir: PathLike | None) -> None:
         self.logging_dir = logging_dir
@@ -199,25 +238,32 @@ class Trackers:
             self.chosen += [choice for choice in self._resolve(entry) if choice not in self.chosen]
 
     def _resolve(self, entry: Any) -> list[Any]:
-        if hasattr(entry, "store_init_configuration"):
+        if _is_tracker(entry):
             return [entry]
-        name = str(entry).lower()
+        name = str(entry) if str(entry) in LOGGER_TYPE_TO_CLASS else str(entry).lower()
+        known = [kind.value for kind in LoggerType if kind is not LoggerType.ALL]
         if name == "none":
             return []
-        if name != "all" and name not in self.KINDS:
-            unsupported.refuse(f"the tracker {name!r}", unsupported.OTHER_TRACKER)
-        names = [each for each in self.KINDS if name in ("all", each) and is_installed(each)]
-        if not names:
-            wanted = "tensorboard" if name == "all" else name
-            warn(f"log_with={name!r} logs nothing, because no such package is installed. Run `pip install {wanted}`.")
-        if "tensorboard" in names and self.logging_dir is None:
-            raise ValueError("TensorBoard needs a folder. Give the Accelerator a project_dir.")
+        if name == "all":
+            names = [each for each in known if _how_to_install(each) is None]
+            if not names:
+                warn("log_with='all' logs nothing, because no tracker is installed. Run `pip install tensorboard`.")
+        elif name not in known and name not in LOGGER_TYPE_TO_CLASS:
+            raise ValueError(f"log_with is {name!r}. Choose from {', '.join(known)}, or pass your own GeneralTracker.")
+        elif reason := _how_to_install(name):
+            warn(f"log_with={name!r} logs nothing: {reason}")
+            return []
+        else:
+            names = [name]
+        for each in names:
+            if self.logging_dir is None and _kind(each).requires_logging_directory:
+                raise ValueError(f"Logging to {each} needs a folder. Give the Accelerator a project_dir.")
         return names
 
     def start(self, project_name: str, config: Values | None, options: Mapping[str, Values]) -> None:
         for tracker in self.chosen if PartialState().is_main_process else ():
             if isinstance(tracker, str):
-                kind = self.KINDS[tracker]
+                kind = _kind(tracker)
                 folder = [self.logging_dir] if kind.requires_logging_directory else []
                 tracker = kind(project_name, *folder, **options.get(tracker, {}))
             tracker.start()

@@ -1,54 +1,34 @@
 """What Accelerate has and rankcall lacks. Using any of it says so, and what to do instead."""
 
-from collections.abc import Callable
 from typing import NoReturn
 
 from rankcall.train.errors import UnsupportedError
 
 _KEEP_ACCELERATE = "Keep this script on Accelerate; `rankcall launch` still starts and watches it."
-PARALLELISM = f"It has data parallelism only: DDP, FSDP2 and ZeRO. {_KEEP_ACCELERATE}"
+ON_DEEPSPEED = f"Its tensor and context parallelism are torch's, through `ParallelismConfig`. {_KEEP_ACCELERATE}"
 MEGATRON = f"It has no Megatron-LM strategy. {_KEEP_ACCELERATE}"
 OTHER_FP8 = "Its fp8 runs on torchao: use `AORecipeKwargs`, or the fp8 backend AO."
 ONE_ENGINE = f"It trains one DeepSpeed model, with one plugin. {_KEEP_ACCELERATE}"
 LOMO = f"It does not drive LOMO optimizers. {_KEEP_ACCELERATE}"
-OTHER_TRACKER = "It has tensorboard, wandb and mlflow. For another service, pass your own `GeneralTracker`."
-_BIG_MODELS = "Import it from `accelerate`: loading and offloading big models works beside rankcall."
 
+# These work on the internals of Accelerate's own classes, so they cannot come from the installed Accelerate.
 _NAMES = {
-    _BIG_MODELS: (
-        "BnbQuantizationConfig cpu_offload cpu_offload_with_hook disk_offload dispatch_model get_balanced_memory "
-        "get_max_memory infer_auto_device_map init_empty_weights init_on_device load_and_quantize_model "
-        "load_checkpoint_and_dispatch load_checkpoint_in_model set_module_tensor_to_device"
-    ),
-    PARALLELISM: (
-        "DeepSpeedSequenceParallelConfig ParallelismConfig TorchContextParallelConfig TorchTensorParallelConfig "
-        "TorchTensorParallelPlugin prepare_pippy"
-    ),
-    MEGATRON: "MegatronLMDummyDataLoader MegatronLMDummyScheduler MegatronLMPlugin",
-    OTHER_FP8: "FP8RecipeKwargs MSAMPRecipeKwargs TERecipeKwargs",
-    OTHER_TRACKER: "AimTracker ClearMLTracker CometMLTracker DVCLiveTracker SwanLabTracker TrackioTracker",
     "Use `Accelerator.save_state` and `load_state`.": (
         "load_fsdp_model load_fsdp_optimizer save_fsdp_model save_fsdp_optimizer"
     ),
-    "Run `rankcall config`.": "write_basic_config",
+    "Use `Accelerator.prepare`, with `activation_checkpointing` in the FSDP plugin if you want that.": (
+        "fsdp2_apply_ac fsdp2_prepare_model"
+    ),
+    "Test for `accelerator.distributed_type == DistributedType.DEEPSPEED`.": (
+        "DeepSpeedEngineWrapper DeepSpeedOptimizerWrapper DeepSpeedSchedulerWrapper"
+    ),
+    "Subclass or test for `DataLoaderShard`.": "DataLoaderAdapter",
 }
 MISSING_NAMES = {name: advice for advice, names in _NAMES.items() for name in names.split()}
 
 
 def refuse(what: str, advice: str) -> NoReturn:
     raise UnsupportedError(f"rankcall does not have {what}. {advice}")
-
-
-def missing_names(module: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for one of the public modules."""
-
-    def explain(name: str) -> NoReturn:
-        if name in MISSING_NAMES:
-            # `from module import name` would replace the text of an AttributeError with its own.
-            raise ImportError(f"rankcall does not have `{name}`. {MISSING_NAMES[name]}")
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    return explain
 
 
 class _RefusedMemberError(UnsupportedError, AttributeError):

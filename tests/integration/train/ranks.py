@@ -44,6 +44,8 @@ def run(folder, size, *command, env=None, node_folders=None, check=True, timeout
         for rank, log in enumerate(logs):
             seat = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             seat |= {"LOCAL_RANK": 0 if node_folders else rank, "LOCAL_WORLD_SIZE": 1 if node_folders else size}
+            # NCCL lets ranks share a GPU if it takes them for different hosts.
+            seat |= {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo"} if node_folders else {}
             variables = {"ACCELERATE_USE_CPU": "true"} | (seat if size else {}) | (env or {})
             with log.open("w") as output:
                 processes.append(

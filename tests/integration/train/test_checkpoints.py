@@ -254,7 +254,7 @@ def test_hooks_take_over_the_weights(tmp_path):
     second.epoch(skip=2).assert_weights(bare_torch()[0], tolerance=0)
     handle.remove()
     first.accelerator.save_state(tmp_path)
-    assert (tmp_path / "model.safetensors").exists() and not (tmp_path / "custom" / "net.pt").exists()
+    assert (tmp_path / "model.safetensors").exists() and (tmp_path / "custom" / "net.pt").exists()
 
 
 def test_automatic_names_keep_the_newest_and_go_on_after_a_resume(tmp_path):

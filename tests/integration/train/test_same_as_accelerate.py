@@ -1,7 +1,9 @@
 """Real Accelerate is the reference: the same scripts must see the same things."""
 
+import importlib
 import inspect
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -124,9 +126,6 @@ def test_dropping_the_padding_leaves_each_sample_once(size, batch, ranks, split,
 
 REFUSED = {
     "Accelerator": {
-        "context_parallel_rank",
-        "data_parallel_rank",
-        "data_parallel_shard_rank",
         "deepspeed_ulysses_dl_adapter",
         "delayed_fp8_autocast",
         "flag_tensor",
@@ -134,11 +133,9 @@ REFUSED = {
         "has_lomo_optimizer",
         "init_handler",
         "lomo_backward",
-        "maybe_context_parallel",
         "pipeline_parallel_rank",
         "scaler_handler",
         "te_recipe_handler",
-        "tensor_parallel_rank",
     },
     "PartialState": set(),
 }
@@ -147,7 +144,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_every_public_member_is_implemented_or_refused(name):
     theirs, ours = getattr(accelerate, name), getattr(rankcall, name)
-    instance = ours()
+    instance = ours(parallelism_config=rankcall.ParallelismConfig()) if name == "Accelerator" else ours()
     for member in (member for member in dir(theirs()) if not member.startswith("_")):
         if member in REFUSED[name]:
             assert isinstance(getattr(ours, member), Refused)
@@ -165,15 +162,58 @@ def test_every_public_member_is_implemented_or_refused(name):
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
 
 
-def test_every_top_level_name_is_there_or_explained():
-    for name, value in vars(accelerate).items():
+def public_modules():
+    yield "accelerate"
+    for package in (accelerate, accelerate.utils):
+        yield from (module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."))
+
+
+@pytest.mark.parametrize("module", sorted(set(public_modules()) - {"accelerate.commands", "accelerate.utils.rich"}))
+def test_every_public_name_is_there_or_explained(module):
+    ours = importlib.import_module(module.replace("accelerate", "rankcall", 1))
+    for name, value in list(vars(importlib.import_module(module)).items()):
         if name.startswith("_") or inspect.ismodule(value):
             continue
         if name in MISSING_NAMES:
             with pytest.raises(ImportError, match=f"rankcall does not have `{name}`. .+"):
-                exec(f"from rankcall import {name}")
+                exec(f"from {ours.__name__} import {name}")
+        elif name in ("Accelerator", "AcceleratorState", "GradientState", "PartialState", "AcceleratedOptimizer"):
+            assert getattr(ours, name).__module__.startswith("rankcall.")
         else:
-            assert getattr(rankcall, name) is not value
+            getattr(ours, name)
+
+
+def test_a_borrowed_function_sees_our_settings():
+    from rankcall.utils.modeling import get_mixed_precision_context_manager
+
+    rankcall.Accelerator(mixed_precision="bf16")
+    with get_mixed_precision_context_manager(native_amp=True):
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.bfloat16
+    with pytest.raises(NotImplementedError, match="torchao"):
+        rankcall.Accelerator(kwargs_handlers=[rankcall.utils.TERecipeKwargs.__new__(rankcall.utils.TERecipeKwargs)])
+
+
+def test_loaders_can_be_built_by_hand():
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
+        kinds = [getattr(library.data_loader, name) for library in (rankcall, accelerate)]
+        assert [*inspect.signature(kinds[0]).parameters][:-1] == [*inspect.signature(kinds[1]).parameters][:-1]
+        for options in ({"skip_batches": 1}, {"use_stateful_dataloader": True}):
+            seen = []
+            for kind in kinds:
+                loader = kind(range(10), batch_size=4, **options)
+                kinds_of = (isinstance(loader, stateful), type(loader.base_dataloader))
+                seen.append(([batch.tolist() for batch in loader], kinds_of))
+            assert seen[0] == seen[1]
+
+
+def test_a_diffusion_job_that_saves_on_rank_0_trains_and_resumes_to_accelerates_weights(tmp_path):
+    job = JOBS / "diffusion.py"
+    run(tmp_path, 2, job, "theirs")
+    run(tmp_path, 2, REDIRECT, job, "ours", "--epochs", 2)
+    run(tmp_path, 2, REDIRECT, job, "ours", "--resume")
+    ours, theirs = (torch.load(tmp_path / name / "final.pt") for name in ("ours", "theirs"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
 def test_settings_take_accelerates_arguments_in_its_order():

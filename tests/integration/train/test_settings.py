@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from rankcall import Accelerator, PartialState, utils
-from rankcall.train import devices
+from rankcall.train import devices, group
 from rankcall.train.environment import Seat, find_seat
 from rankcall.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin, RankcallWarning, UnsupportedError
 
@@ -38,10 +38,13 @@ assert not new, new
     [
         (lambda: Accelerator(mixed_precision="bf8"), ValueError, "Choose one of: no, fp16, bf16, fp8"),
         (lambda: Accelerator(gradient_accumulation_steps=0), ValueError, "must be 1 or more"),
-        (lambda: Accelerator(parallelism_config=object()), UnsupportedError, "does not have `parallelism_config`"),
+        (lambda: Accelerator(torch_tp_plugin=object()), UnsupportedError, "ParallelismConfig"),
+        (lambda: utils.ParallelismConfig(sp_size=2), UnsupportedError, "sequence parallelism"),
+        (lambda: utils.ParallelismConfig(tp_size=0), ValueError, "tp_size is 0"),
+        (lambda: Accelerator().tensor_parallel_rank, RuntimeError, "no mesh"),
         (lambda: Accelerator(megatron_lm_plugin=object()), UnsupportedError, "Megatron"),
         (lambda: Accelerator(deepspeed_plugins={"a": None}), UnsupportedError, "several DeepSpeed plugins"),
-        (lambda: Accelerator(log_with="comet_ml"), UnsupportedError, "GeneralTracker"),
+        (lambda: Accelerator(log_with="tensorbord"), ValueError, "GeneralTracker"),
         (lambda: Accelerator(fsdp_plugin=object()), TypeError, "imported from `rankcall.utils`"),
         (lambda: Accelerator(kwargs_handlers=[object()]), TypeError, "imported from `rankcall.utils`"),
         (lambda: Accelerator(kwargs_handlers=[utils.AutocastKwargs()] * 2), ValueError, "two AutocastKwargs"),
@@ -54,8 +57,8 @@ assert not new, new
         (lambda: FullyShardedDataParallelPlugin(state_dict_type="LOCAL_STATE_DICT"), UnsupportedError, "SHARDED_STATE"),
         (lambda: DeepSpeedPlugin("nowhere.json"), ValueError, "nowhere.json cannot be read"),
         (lambda: DeepSpeedPlugin('{"a": 1,\n}'), ValueError, "not valid JSON.*line"),
-        (lambda: DeepSpeedPlugin({"fp16": {"enabled": True}}).settle_precision("bf16"), ValueError, "enables fp16"),
-        (lambda: utils.TERecipeKwargs, ImportError, "torchao"),
+        (lambda: DeepSpeedPlugin({"fp16": {"enabled": True}}).set_mixed_precision("bf16"), ValueError, "enables fp16"),
+        (lambda: utils.save_fsdp_model, ImportError, "save_state"),
     ],
 )
 def test_a_wrong_setting_is_named(action, error, message):
@@ -71,7 +74,7 @@ def test_a_wrong_setting_is_named(action, error, message):
         ({"world_size": "two"}, ValueError, "WORLD_SIZE=two is not a whole number"),
         ({"accelerate_use_fsdp": "maybe"}, ValueError, "ACCELERATE_USE_FSDP=maybe is neither true nor false"),
         ({"accelerate_use_fsdp": "1", "accelerate_use_deepspeed": "true"}, ValueError, "Both FSDP and DeepSpeed"),
-        ({"accelerate_use_parallelism_config": "true"}, UnsupportedError, "use_parallelism_config"),
+        ({"accelerate_use_parallelism_config": 1, "parallelism_config_tp_size": 2}, ValueError, "needs 2 ranks"),
         ({"accelerate_mixed_precision": "fp8", "accelerate_fp8_backend": "TE"}, UnsupportedError, "fp8 backend TE"),
     ],
 )
@@ -93,6 +96,7 @@ def test_a_wrong_environment_is_named(variables, error, message):
         ({}, lambda: Accelerator().reduce(torch.ones(1), scale=2), "no effect"),
         ({}, lambda: Accelerator(split_batches=True), "Accelerate 1.16 ignores the argument"),
         ({}, lambda: utils.DummyScheduler(None, name="cosine", num_warmup_steps=5), "name, num_warmup_steps"),
+        ({}, lambda: Accelerator(log_with="comet_ml"), "logs nothing.*pip install comet_ml"),
         ({}, lambda: utils.DummyOptim([], fused=True), "no effect, as in Accelerate: fused"),
         ({}, lambda: Accelerator(dataloader_config=UNUSED_SEED).prepare(DataLoader([1])), "data_seed has no effect"),
     ],
@@ -101,6 +105,22 @@ def test_an_idle_or_risky_setting_warns_at_the_scripts_line(variables, action, m
     with utils.patch_environment(**variables), pytest.warns(RankcallWarning, match=message) as caught:
         action()
     assert caught[0].filename == __file__
+
+
+def test_a_name_that_comes_from_accelerate_says_so_where_that_is_missing(monkeypatch):
+    monkeypatch.setattr("rankcall.train.borrowed.is_installed", lambda package: False)
+    with pytest.raises(ImportError, match=r"`init_empty_weights`.*pip install 'rankcall\[accelerate\]'"):
+        from rankcall import init_empty_weights  # noqa: F401
+
+
+@pytest.mark.parametrize(("current", "told"), [(1, None), (0, torch.device("cuda", 0))])
+def test_nccl_is_told_of_a_gpu_that_is_not_the_local_ranks(monkeypatch, current, told):
+    options = {}
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **given: options.update(given))
+    group.join(Seat(1, 2, 1, 2), torch.device("cuda", current), "nccl2")
+    assert options.get("device_id") == told and options["rank"] == 1
 
 
 def test_a_slurm_batch_script_that_runs_once_is_not_warned(recwarn):
@@ -123,7 +143,7 @@ def test_a_deepspeed_config_file_takes_auto_values_from_the_launcher(tmp_path, e
     with utils.patch_environment(accelerate_deepspeed_config_file=tmp_path / "ds.json", **variables):
         plugin = DeepSpeedPlugin()
     assert (plugin.zero_stage, plugin.get_value("gradient_clipping"), plugin.zero3_init_flag) == (3, 0.5, True)
-    assert plugin.settle_precision("bf16") == "bf16" and plugin.get_value("bf16.enabled") is True
+    assert plugin.set_mixed_precision("bf16") == "bf16" and plugin.get_value("bf16.enabled") is True
 
 
 def test_cpu_affinity_follows_the_gpus_pci_device(tmp_path, monkeypatch):

@@ -40,6 +40,32 @@ def two_node_job(tmp_path_factory):
     return run(folder, 2, JOBS / "node_checks.py", node_folders=nodes, check=False)
 
 
+@pytest.fixture(scope="module")
+def main_rank_job(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("main"), 2, JOBS / "main_rank_checks.py", check=False)
+
+
+@pytest.fixture(scope="module")
+def mesh_job(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("mesh"), 4, JOBS / "mesh_checks.py", check=False)
+
+
+@pytest.mark.parametrize("name", checks_in("main_rank_checks.py"))
+def test_saving_without_a_collective(main_rank_job, name):
+    assert_passed(main_rank_job, name)
+
+
+@pytest.mark.parametrize("name", checks_in("mesh_checks.py"))
+def test_mesh(mesh_job, name):
+    assert_passed(mesh_job, name)
+
+
+@pytest.mark.slow
+def test_a_transformers_model_trains_and_saves_on_a_mesh(tmp_path):
+    pytest.importorskip("transformers")
+    run(tmp_path, 4, JOBS / "llama_on_a_mesh.py")
+
+
 @pytest.mark.parametrize("name", checks_in("ddp_checks.py"))
 def test_ddp(ddp_job, name):
     assert_passed(ddp_job, name)

@@ -3,6 +3,7 @@ import torch
 
 from rankcall import Accelerator
 from rankcall.tracking import GeneralTracker
+from rankcall.train import tracking
 from rankcall.utils import RankcallWarning, is_mlflow_available, is_wandb_available
 
 from integration.train.ranks import run
@@ -46,6 +47,29 @@ def test_a_scripts_own_tracker_is_driven():
     assert accelerator.get_tracker("own", unwrap=True) == [{"lr": 1}, ({"loss": 1}, 2, {"commit": True})]
     with pytest.raises(ValueError, match="There are: own"):
         accelerator.get_tracker("wandb")
+
+
+def test_a_further_tracker_comes_from_accelerate_and_a_registered_one_by_its_name(monkeypatch):
+    theirs = pytest.importorskip("accelerate.tracking")
+
+    class Recorder(theirs.GeneralTracker):
+        name, requires_logging_directory, tracker = "recorder", False, None
+
+        def __init__(self, project):
+            self.seen = [project]
+
+        @theirs.on_main_process
+        def log(self, values, step=None):
+            self.seen.append(values)
+
+    monkeypatch.setattr(tracking, "LOGGER_TYPE_TO_CLASS", {})
+    monkeypatch.setattr(tracking, "is_installed", lambda package: True)
+    monkeypatch.setitem(theirs.LOGGER_TYPE_TO_CLASS, "clearml", Recorder)
+    tracking.register_tracker_class(Recorder)
+    accelerator = Accelerator(log_with=["clearml", "recorder"])
+    accelerator.init_trackers("run")
+    accelerator.log({"loss": 1})
+    assert [each.seen for each in accelerator.trackers] == [["run", {"loss": 1}]] * 2
 
 
 LOGGING = """

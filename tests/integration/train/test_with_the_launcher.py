@@ -23,18 +23,25 @@ def launch(folder, body, *flags):
     return result, json.loads((folder / "run" / "report.json").read_text())["findings"]
 
 
-def test_save_state_on_rank_0_only_is_named(tmp_path):
-    result, findings = launch(
-        tmp_path,
-        """
-        if accelerator.is_main_process:
-            accelerator.save_state("state")
-        accelerator.wait_for_everyone()
-        """,
-    )
+SAVES_ON_RANK_0 = """
+    if accelerator.is_main_process:
+        accelerator.save_state("state")
+    accelerator.wait_for_everyone()
+    """
+
+
+@pytest.mark.slow
+def test_save_state_on_rank_0_only_works_under_ddp(tmp_path):
+    result, findings = launch(tmp_path, SAVES_ON_RANK_0)
+    assert result.returncode == 0 and (tmp_path / "state" / "rankcall.json").exists(), result.stderr
+    assert not [finding for finding in findings if finding["severity"] == "error"]
+
+
+def test_save_state_on_rank_0_only_is_named_under_fsdp(tmp_path):
+    result, findings = launch(tmp_path, SAVES_ON_RANK_0, "--use_fsdp")
     assert result.returncode == 1, result.stderr
     assert findings[0]["code"] == "collective-mismatch", result.stderr
-    assert "rank 0 called `save_state`" in findings[0]["summary"]
+    assert "`save_state`" in findings[0]["summary"] and "`if`" in findings[0]["fix"]
     assert {place["line"] for place in findings[0]["locations"]} == {5, 6}
 
 

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from rankcall.train.checkpoint import atomic
+from rankcall.train.checkpoint.hook_files import HookFiles
 from rankcall.train.errors import CheckpointError, by_rank
 from rankcall.train.group import from_all_ranks
+from rankcall.train.state import PartialState
 
 _NEARLY_FULL = 16 * 2**20
 
@@ -22,6 +24,15 @@ def numbered(stem: str, index: int, suffix: str = "") -> str:
     return f"{stem}_{index}{suffix}" if index else f"{stem}{suffix}"
 
 
+def describe(error: BaseException, disk: Path | None = None) -> str:
+    """One line on why a save or a load failed."""
+    report = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+    with suppress(OSError):  # torch.save reports a full disk as "unexpected pos".
+        if disk and shutil.disk_usage(disk).free < _NEARLY_FULL:
+            return f"the disk is full ({report})"
+    return report
+
+
 @contextmanager
 def together(headline: str, disk: Path | None = None) -> Iterator[None]:
     """If the block fails on any rank, raise on all, so that none is left waiting. It must hold no collective."""
@@ -29,14 +40,19 @@ def together(headline: str, disk: Path | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failure = error
-        report = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-        with suppress(OSError):  # torch.save reports a full disk as "unexpected pos".
-            if disk and shutil.disk_usage(disk).free < _NEARLY_FULL:
-                report = f"the disk is full ({report})"
+        failure, report = error, describe(error, disk)
     reports = from_all_ranks(report)
     if any(reports):
         raise CheckpointError(f"{headline}\n{by_rank(reports)}") from failure
+
+
+@contextmanager
+def alone(headline: str, disk: Path | None = None) -> Iterator[None]:
+    """The same error as `together` gives, on this rank only."""
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{headline}\n  rank {PartialState().process_index}: {describe(error, disk)}") from error
 
 
 def _numpy_globals() -> list[Any]:
@@ -48,17 +64,58 @@ def _numpy_globals() -> list[Any]:
 
 @dataclass
 class Draft:
-    """The hidden folder that a save writes into."""
+    """The hidden folder that a save writes into. For a rank that comes after the save, `path` is the target itself."""
 
     target: Path
     path: Path
+    save_id: str | None
+    """None for a rank that has no way to add to the checkpoint."""
+    is_collective: bool = True
+    """Whether every rank is known to take part."""
     is_mine: bool = False
     """Whether this rank writes the common files here. One rank does on each disk."""
     is_shared: bool = True
     """Whether all ranks see this one folder."""
 
+    def __post_init__(self) -> None:
+        self.hook_files = HookFiles(self.path, self.target)
+
+    def failing(self, headline: str) -> AbstractContextManager[None]:
+        """An error in the block becomes a `CheckpointError`, on all ranks if all take part."""
+        return (together if self.is_collective else alone)(headline, self.path)
+
     def writing(self) -> AbstractContextManager[None]:
-        return together(f"Saving to {self.target} failed. Any checkpoint that was there is untouched.", self.path)
+        if self.path == self.target:
+            return self.failing(f"{self.target} is saved, but without this rank's random state.")
+        return self.failing(f"Saving to {self.target} failed. Any checkpoint that was there is untouched.")
+
+    def check_target(self, must_be_new: bool) -> None:
+        if self.target.exists() and not self.target.is_dir():
+            raise CheckpointError(f"{self.target} is a file. A checkpoint needs a folder.")
+        if self.target.exists() and must_be_new:
+            raise CheckpointError("It exists. Resume with load_state(), or set the project's `iteration`.")
+
+    def create(self) -> None:
+        # A draft inside the target is private, since the files that it will replace may be.
+        self.path.mkdir(0o700 if self.path.parent == self.target else 0o777, parents=True, exist_ok=True)
+
+    def begin(self, has_hooks: bool) -> None:
+        """Clear up after a save that was killed, and show the hooks the files that are in the target."""
+        for abandoned in set(atomic.drafts_of(self.target)) - {self.path}:
+            shutil.rmtree(abandoned)
+        if has_hooks and self.target.is_dir():
+            atomic.finish_publishing(self.target)
+            self.hook_files.show_existing()
+
+    def seal(self, **facts: Any) -> None:
+        facts |= {"id": self.save_id, "world_size": PartialState().num_processes}
+        atomic.seal(self.path, facts | self.hook_files.settle())
+
+    def publish(self) -> None:
+        with self.failing(f"The checkpoint is whole in {self.path}, but could not be moved to {self.target}."):
+            if self.is_mine:
+                atomic.publish(self.path, self.target)
+                self.hook_files.mend_links_outside()
 
 
 @dataclass
@@ -91,23 +148,39 @@ class Saved:
                 f"{self.path} has no {name}. Name a folder that save_state has completed, and prepare and register "
                 "the same objects, in the same order, as the run that saved it."
             )
+        moved: dict[str, str] = self.manifest.get("moved", {})
         for key, size in (self._listed(name) if self.manifest else {}).items():
-            path = self.path / key
+            path = self.path / moved.get(key, key)
             if not path.is_file() or path.stat().st_size != size:
                 now = f"has {path.stat().st_size}" if path.is_file() else "is missing"
                 raise CheckpointError(
                     f"{path} was saved with {size} bytes and now {now}. Copy the checkpoint again or, if you changed "
                     f"it on purpose, remove {atomic.MANIFEST} from it."
                 )
-        return self.path / name
+        return self.path / moved.get(name, name)
 
     def read(self, name: str, **options: Any) -> Any:
         """Load a torch file onto the CPU. It may hold NumPy's numbers, but no code."""
+        return self._load(self.file(name), options)
+
+    def rank_states(self, rank: int) -> tuple[dict[str, Any], list[Any] | None] | None:
+        """A rank's random states and its loaders' positions. None if that rank took no part in the save."""
+        random, loaders = f"random_states_{rank}.pkl", f"loaders_{rank}.pkl"
+        if self.has(random):
+            return self.read(random), self.read(loaders) if self.has(loaders) else None
+        # A rank that came late is not in the manifest. It wrote its random states last, with the id of the save.
+        if self.manifest and (self.path / random).is_file():
+            states = self._load(self.path / random, {})
+            if states.get("save_id", "") == self.manifest.get("id"):
+                return states, self._load(self.path / loaders, {})
+        return None
+
+    def _load(self, path: Path, options: dict[str, Any]) -> Any:
         # safe_globals removes its entries at the end, even those that the script had added before.
         ours = [entry for entry in _numpy_globals() if entry not in torch.serialization.get_safe_globals()]
         options = {"map_location": "cpu", "weights_only": True, **options, **self.load_options}
         with torch.serialization.safe_globals(ours):
-            return torch.load(self.file(name), **options)
+            return torch.load(path, **options)
 
 
 def parameters_by_key(saved_groups: list[dict[str, Any]], parameters: list[Any]) -> dict[Any, Any]:

@@ -1,4 +1,4 @@
-"""What the ranks settle together around a save or a load: who writes where, and which save they are reading."""
+"""Saves and loads in which every rank takes part: who writes where, and which save they are reading."""
 
 import secrets
 import shutil
@@ -23,7 +23,7 @@ def meet(call: str, value: Any) -> list[Any]:
     PartialState().check_group()
     message = (
         f"Rank {PartialState().process_index} has waited {_TIMEOUT:.0f} s in `{call}` for the others. "
-        "Every rank must call it: move it out of any `if accelerator.is_main_process`."
+        "In this job every rank must call it: move the call out of any `if accelerator.is_main_process`."
     )
     reminder = threading.Timer(_TIMEOUT, warn, [message], {"every_rank": True})
     reminder.daemon = True
@@ -35,40 +35,36 @@ def meet(call: str, value: Any) -> list[Any]:
 
 
 @contextmanager
-def drafting(target: Path, each_node: bool) -> Iterator[Draft]:
+def drafting(target: Path, each_node: bool, must_be_new: bool, has_hooks: bool) -> Iterator[Draft]:
     """Give all ranks a draft to fill. It becomes `target` if the block succeeds, and is removed if not."""
-    state = PartialState()
-    arrivals = meet("save_state", (secrets.token_hex(8), state.is_local_main_process))
-    token, leaders = arrivals[0][0], [rank for rank, (_, leads) in enumerate(arrivals) if leads or rank == 0]
-    draft = Draft(target, atomic.draft_path(target, token))
+    arrivals = meet("save_state", (secrets.token_hex(8), PartialState().is_local_main_process))
+    save_id, leaders = arrivals[0][0], [rank for rank, (_, leads) in enumerate(arrivals) if leads or rank == 0]
+    draft = Draft(target, atomic.draft_path(target, save_id), save_id)
     try:
-        _find_writers(draft, leaders, each_node)
+        _find_writers(draft, leaders, each_node, must_be_new)
         with draft.writing():
             if draft.is_mine:
                 shutil.rmtree(draft.path / _MARKS)
-                for abandoned in set(atomic.drafts_of(target)) - {draft.path}:
-                    shutil.rmtree(abandoned)
+                draft.begin(has_hooks)
         yield draft
         from_all_ranks(None)  # Every rank has closed its files.
         with draft.writing():
             if draft.is_mine:
-                atomic.seal(draft.path, {"id": token, "world_size": state.num_processes})
+                draft.seal()
     except Exception:
         shutil.rmtree(draft.path, ignore_errors=True)
         raise
-    with together(f"The checkpoint is whole in {draft.path}, but could not be moved to {target}."):
-        if draft.is_mine:
-            atomic.publish(draft.path, target)
+    draft.publish()
 
 
-def _find_writers(draft: Draft, leaders: list[int], each_node: bool) -> None:
+def _find_writers(draft: Draft, leaders: list[int], each_node: bool, must_be_new: bool) -> None:
     """Each node's first rank leaves a mark. The first mark that a rank can see names the writer for its disk."""
     rank = PartialState().process_index
     with draft.writing():
-        if draft.target.exists() and not draft.target.is_dir():
-            raise CheckpointError(f"{draft.target} is a file. A checkpoint needs a folder.")
+        draft.check_target(must_be_new)
         if rank in leaders:
-            (draft.path / _MARKS).mkdir(parents=True, exist_ok=True)
+            draft.create()
+            (draft.path / _MARKS).mkdir(exist_ok=True)
             (draft.path / _MARKS / str(rank)).touch()
     # Looked up by name: NFS may serve a stale listing, but asks its server for a name that it has not seen.
     writer = next((leader for leader in leaders if (draft.path / _MARKS / str(leader)).exists()), None)

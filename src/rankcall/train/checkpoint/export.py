@@ -1,12 +1,13 @@
 """Files for use after training: single objects, and weights in the layout that Transformers loads."""
 
+import filecmp
 import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ import torch
 from rankcall.train.availability import require
 from rankcall.train.checkpoint import atomic, tensors
 from rankcall.train.checkpoint.contents import Saved
-from rankcall.train.errors import CheckpointError
+from rankcall.train.errors import CheckpointError, warn
 from rankcall.train.settings.options import PathLike
 from rankcall.train.state import PartialState
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
-_WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
+# In an index's metadata and in a lone safetensors file's header. A later export removes only files that carry it.
+_MARK = {"written_by": "rankcall.save_model"}
 
 
 def is_writer(each_node: bool) -> bool:
@@ -38,7 +40,7 @@ def _replacing(destination: Path) -> Iterator[Path]:
         for path in written:
             atomic.flush(path)
         for path in written:
-            path.replace(destination / path.name)
+            atomic.replace(path, destination / path.name)
 
 
 def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
@@ -48,9 +50,13 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
     if not isinstance(f, (str, os.PathLike)) or (os.path.exists(f) and not os.path.isfile(f)):
         tensors.write_file(obj, f, safe_serialization)  # An open file or a device.
         return
-    path = Path(f).resolve()
+    write_whole(obj, Path(f).resolve(), safe_serialization)
+
+
+def write_whole(obj: Any, path: Path, safe: bool = False) -> None:
+    """The file appears, or changes, only once it is complete."""
     with _replacing(path.parent) as scratch:
-        tensors.write_file(obj, scratch / path.name, safe_serialization)
+        tensors.write_file(obj, scratch / path.name, safe)
 
 
 def _bytes_of(size: int | str) -> int:
@@ -75,23 +81,55 @@ def _split(weights: Mapping[str, Any], limit: int) -> list[dict[str, Any]]:
 
 def write_model(weights: Mapping[str, Any], directory: PathLike, max_shard_size: int | str, safe: bool) -> None:
     """`model.safetensors` or, above the size, numbered parts and an index."""
+    if empty := next((name for name, value in weights.items() if getattr(value, "is_meta", False)), None):
+        raise RuntimeError(f"The model cannot be saved: {empty} is on the meta device. Load its weights first.")
     destination = Path(directory).expanduser()
     destination.mkdir(parents=True, exist_ok=True)
     stem, suffix = ("model", ".safetensors") if safe else ("pytorch_model", ".bin")
     parts = _split(tensors.for_safetensors(weights) if safe else weights, _bytes_of(max_shard_size))
     names = [f"{stem}-{number:05}-of-{len(parts):05}{suffix}" for number in range(1, len(parts) + 1)]
-    files = dict(zip(names if len(parts) > 1 else [stem + suffix], parts, strict=True))
+    whole, index = stem + suffix, f"{stem}{suffix}.index.json"
+    files = dict(zip(names if len(parts) > 1 else [whole], parts, strict=True))
+    manifest = atomic.previous_manifest(destination)
+    in_checkpoint = whole in manifest.get("files", ()) and whole not in manifest.get("moved", ())
+    earlier = _earlier_export(destination, whole, index) - ({whole} if in_checkpoint else set())
     with _replacing(destination) as scratch:
         for name, part in files.items():
-            tensors.write_file(part, scratch / name, safe)
+            tensors.write_file(part, scratch / name, safe, {} if in_checkpoint else _MARK)
         if len(parts) > 1:
             total = sum(getattr(value, "nbytes", 0) for part in parts for value in part.values())
-            index = {"metadata": {"total_size": total}, "weight_map": {k: n for n, part in files.items() for k in part}}
-            (scratch / f"{stem}{suffix}.index.json").write_text(json.dumps(index, indent=2))
+            places = {key: name for name, part in files.items() for key in part}
+            listing = {"metadata": {"total_size": total, **_MARK}, "weight_map": places}
+            (scratch / index).write_text(json.dumps(listing, indent=2))
+        elif in_checkpoint and _differ(destination / whole, scratch / whole):
+            atomic.keep_aside(destination, whole)
         current = {path.name for path in scratch.iterdir()}
-    for path in destination.iterdir():  # A loader would prefer an older model.safetensors to the new index.
-        if _WEIGHT_FILE.fullmatch(path.name) and suffix in path.name and path.name not in current:
-            path.unlink(missing_ok=True)
+    for name in earlier - current:
+        (destination / name).unlink(missing_ok=True)
+    if whole not in current and (destination / whole).exists():
+        warn(
+            f"{destination} already holds a {whole}, which save_model leaves alone. `from_pretrained` will load that "
+            "file and not the new parts. If it holds other weights, save the model to a folder of its own."
+        )
+
+
+def _differ(old: Path, new: Path) -> bool:
+    return old.is_file() and not filecmp.cmp(old, new, shallow=False)
+
+
+def _earlier_export(folder: Path, whole: str, index: str) -> set[str]:
+    """The files in this format that `write_model` wrote into the folder before."""
+    ours: set[str] = set()
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # No index, or another program's.
+        listing = json.loads((folder / index).read_bytes())
+        if _MARK.items() <= listing["metadata"].items():
+            ours = {index, *listing["weight_map"].values()} & set(os.listdir(folder))
+    if whole.endswith(".safetensors"):
+        safetensors = require("safetensors", "Saving weights")
+        with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(folder / whole, "pt") as file:
+            if _MARK.items() <= (file.metadata() or {}).items():
+                ours.add(whole)
+    return ours
 
 
 def merge_fsdp_weights(

@@ -1,6 +1,6 @@
 """Weights and optimizer states, to and from files. Whole and sharded ones both load into either kind of model."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,10 @@ def for_safetensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return kept
 
 
-def write_file(state: Any, path: Path, safe: bool) -> None:
+def write_file(state: Any, path: Path, safe: bool, metadata: Mapping[str, str] | None = None) -> None:
     if safe:
-        require("safetensors.torch", "Saving weights").save_file(for_safetensors(state), path, {"format": "pt"})
+        header = {"format": "pt", **(metadata or {})}
+        require("safetensors.torch", "Saving weights").save_file(for_safetensors(state), path, header)
     else:
         torch.save(state, path)
 
@@ -85,17 +86,18 @@ def load_weights(saved: Saved, index: int, model: nn.Module, **options: Any) -> 
             + (hint or "Name a folder that save_state has completed; if a hook saved them, register its load hook.")
         )
     weights = {names.get(plain_name(name), name): value for name, value in weights.items()}
-    present = [name for name in weights if name in live]
+    by_memory = {_memory_of(live[name]): name for name in weights if name in live}
     for missing in live.keys() - weights.keys():  # A tied weight is saved under one of its names.
-        if twin := next((name for name in present if _are_tied(live[name], live[missing])), None):
+        if twin := by_memory.get(_memory_of(live[missing])):
             weights[missing] = weights[twin]
     model.load_state_dict({name: fit(value, live.get(name)) for name, value in weights.items()}, **options)
 
 
-def _are_tied(first: Any, second: Any) -> bool:
-    """They are one object or, as after `head.weight.data = embedding.weight.data`, two on the same memory."""
-    plain = {type(first), type(second)} <= {torch.Tensor, nn.Parameter}
-    return first is second or (plain and first.device == second.device and first.is_set_to(second))
+def _memory_of(value: Any) -> Hashable:
+    """Equal for tied weights: one object or, as after `head.weight.data = embedding.weight.data`, two on one memory."""
+    if type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided and value.data_ptr():
+        return value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+    return id(value)
 
 
 def load_optimizer(saved: Saved, index: int, optimizer: Any) -> None:

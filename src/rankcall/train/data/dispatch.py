@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from rankcall.train import seeds
 from rankcall.train.annotate import announce
-from rankcall.train.data.loader import DataLoaderShard, Delivery, Step
+from rankcall.train.data.loader import DataLoaderShard, Step
 from rankcall.train.data.position import Position
 from rankcall.train.nested import concatenate, count_rows, find_batch_size, leaves, map_tensors, slice_tensors
 from rankcall.train.state import PartialState
@@ -22,25 +22,33 @@ class DataLoaderDispatcher(DataLoaderShard):
 
     def __init__(
         self,
-        delivery: Delivery,
-        split_batches: bool,
-        drop_short_round: bool,
-        slice_fn: Callable[..., Any] | None,
+        dataset: Any,
+        split_batches: bool = False,
+        skip_batches: int = 0,
+        use_stateful_dataloader: bool = False,
+        _drop_last: bool = False,
+        _non_blocking: bool = False,
+        slice_fn: Callable[..., Any] | None = None,
+        torch_device_mesh: Any = None,
+        iteration: int = 0,
         **arguments: Any,
     ) -> None:
-        super().__init__(delivery, **arguments)
-        self.ranks = PartialState().num_processes
+        state = PartialState()
+        options: dict[str, Any] = {"skip_batches": skip_batches, "use_stateful_dataloader": use_stateful_dataloader}
+        options |= {"_drop_last": _drop_last, "_non_blocking": _non_blocking, "torch_device_mesh": torch_device_mesh}
+        super().__init__(dataset, state.device, iteration=iteration, **(options | arguments))
+        self.ranks = state.data_parallel_size
+        self.split_batches = split_batches
         self.reads_per_step = 1 if split_batches else self.ranks
-        self.drop_short_round = drop_short_round
         self.slice_fn = slice_fn
 
     def _steps_per_epoch(self) -> int:
         rounds, left = divmod(super()._steps_per_epoch(), self.reads_per_step)
-        return rounds + (left > 0 and not self.drop_short_round)
+        return rounds + (left > 0 and not self._drop_last)
 
     def _group(self, batches: Iterator[Any]) -> Iterator[Any]:
         while group := list(islice(batches, self.reads_per_step)):
-            if len(group) == self.reads_per_step or not self.drop_short_round:
+            if len(group) == self.reads_per_step or not self._drop_last:
                 yield group
 
     def _steps(self, mark: Position, saved: Position | None) -> Iterator[Step]:
@@ -75,9 +83,10 @@ class DataLoaderDispatcher(DataLoaderShard):
         return step
 
     def _scatter(self, messages: list[Any]) -> Any:
-        if self.ranks == 1:
+        state = PartialState()
+        if not state.use_distributed:
             return messages[0]
-        received = [None]
+        received, messages = [None], [message for message in messages for _ in range(state.ranks_per_batch)]
         with announce("next(dataloader)"):
             dist.scatter_object_list(received, messages if dist.get_rank() == 0 else None)
         return received[0]
@@ -91,7 +100,7 @@ class DataLoaderDispatcher(DataLoaderShard):
             rows = sum(size or 0 for size in sizes)
             if len(batches) != self.ranks or len(set(sizes)) > 1 or self.slice_fn:
                 batches = self._share_evenly(batches, mark.spare_rows)
-            if self.ranks > 1:
+            if PartialState().use_distributed:
                 batches = [map_tensors(_detached_copy, batch) for batch in batches]
             yield [(batch, last, rows if last or rows % self.ranks else -1) for batch in batches]
 

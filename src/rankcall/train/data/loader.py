@@ -1,7 +1,8 @@
 """The loader that `prepare` returns."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -15,7 +16,8 @@ from rankcall.train.accumulation import GradientState
 from rankcall.train.annotate import announce
 from rankcall.train.availability import require
 from rankcall.train.data.position import Position, Progress
-from rankcall.train.data.samplers import Skipping
+from rankcall.train.data.samplers import SHARDS, Skipping
+from rankcall.train.forwarding import Forwarded
 from rankcall.train.nested import send_to_device
 
 _CARRIED_OVER = (
@@ -32,6 +34,7 @@ _CARRIED_OVER = (
     "in_order",
 )
 _END = object()
+_TORCHDATA = "torchdata.stateful_dataloader"
 
 Step = tuple[Any, bool, int]
 """A batch, whether it is the last, and the loader's `remainder` for it."""
@@ -77,20 +80,92 @@ class DataLoaderShard(DataLoader[Any]):
 
     reads_per_step = 1
 
-    def __init__(self, delivery: Delivery, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.delivery = delivery
-        self.progress = Progress()
-        self.skip_batches = 0
+    device = Forwarded[torch.device | None]("delivery")
+    rng_types = Forwarded[list[str]]("delivery")
+    use_stateful_dataloader = Forwarded[bool]("delivery", "stateful")
+    _non_blocking = Forwarded[bool]("delivery", "non_blocking")
+
+    def __init__(
+        self,
+        dataset: Any,
+        device: torch.device | None = None,
+        rng_types: Iterable[str] | None = None,
+        synchronized_generator: torch.Generator | None = None,
+        skip_batches: int = 0,
+        use_stateful_dataloader: bool = False,
+        _drop_last: bool = False,
+        _non_blocking: bool = False,
+        torch_device_mesh: Any = None,
+        iteration: int = 0,
+        **arguments: Any,
+    ) -> None:
+        """The `arguments` are a DataLoader's, with a sampler or a data set that already picks this rank's samples."""
+        super().__init__(dataset, **arguments)
+        self.delivery = Delivery(device, _non_blocking, use_stateful_dataloader, rng_types=list(rng_types or ()))
+        if synchronized_generator is not None:
+            self.delivery.generators["sampler"] = synchronized_generator
+        self.delivery.shard = next((each for each in self._layers() if isinstance(each, SHARDS)), None)
+        self.progress = Progress(Position(iteration))
+        self.gradient_state = GradientState()
+        self.torch_device_mesh = torch_device_mesh
+        self.skip_batches = skip_batches
         self.end_of_dataloader = False
         self.remainder = -1
+        self._drop_last = _drop_last
         self._stream: Any = None
-        if delivery.stateful and isinstance(self.dataset, IterableDataset):
-            stateful = require("torchdata.stateful_dataloader", "use_stateful_dataloader with an iterable data set")
-            self._stream = stateful.StatefulDataLoader(**arguments)
+        if use_stateful_dataloader and isinstance(dataset, IterableDataset):
+            stateful = require(_TORCHDATA, "use_stateful_dataloader with an iterable data set")
+            self._stream = stateful.StatefulDataLoader(dataset, **arguments)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Scripts ask `isinstance(loader, StatefulDataLoader)` before they take its state, as Accelerate lets them."""
+        stateful = "delivery" in vars(self) and self.delivery.stateful and _TORCHDATA in sys.modules
+        return sys.modules[_TORCHDATA].StatefulDataLoader if stateful else type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle's own way refuses an object whose `__class__` is not its type."""
+        return object.__new__, (type(self),), vars(self)
+
+    @property
+    def base_dataloader(self) -> DataLoader[Any]:
+        """A plain loader over this rank's samples."""
+        if self._stream is not None:
+            stream: DataLoader[Any] = self._stream
+            return stream
+        kind = self.__class__ if self.__class__ is not type(self) else DataLoader
+        plain: DataLoader[Any] = kind(**arguments_of(self))
+        return plain
+
+    @property
+    def synchronized_generator(self) -> torch.Generator | None:
+        return self.delivery.generators.get("sampler")
+
+    def _layers(self) -> list[Any]:
+        """The data set, and the samplers from the outermost to the innermost."""
+        layer: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
+        layers = [self.dataset]
+        while layer is not None and not any(layer is seen for seen in layers):
+            layers.append(layer)
+            layer = getattr(layer, "batch_sampler", getattr(layer, "sampler", None))
+        return layers
+
+    def _batcher(self) -> Any:
+        return next((layer for layer in self._layers()[1:] if hasattr(layer, "sampler")), None)
+
+    def get_sampler(self) -> Any:
+        """The sampler that orders the samples."""
+        return getattr(self._batcher(), "sampler", self.sampler)
+
+    def set_sampler(self, sampler: Any) -> None:
+        if self._batcher() is None:
+            raise ValueError("This loader has no batch sampler that takes a sampler. Build and prepare a new loader.")
+        self._batcher().sampler = sampler
 
     @property
     def total_batch_size(self) -> int | None:
+        if self.delivery.total_batch_size is None and self.delivery.shard is None:
+            return self.batch_size and self.batch_size * self.reads_per_step
         return self.delivery.total_batch_size
 
     @property
@@ -98,12 +173,12 @@ class DataLoaderShard(DataLoader[Any]):
         return len(getattr(self.delivery.shard, "dataset", self.dataset))  # type: ignore[arg-type]
 
     @property
-    def use_stateful_dataloader(self) -> bool:
-        return self.delivery.stateful
-
-    @property
     def iteration(self) -> int:
         return self.progress.now.epoch
+
+    @iteration.setter
+    def iteration(self, epoch: int) -> None:
+        self.set_epoch(epoch)
 
     def __len__(self) -> int:
         return max(0, self._steps_per_epoch() - self.skip_batches)
@@ -121,12 +196,7 @@ class DataLoaderShard(DataLoader[Any]):
         """Tell the samplers and the data set. The loader does this by itself at the start of each loop."""
         if epoch != self.progress.now.epoch:
             self.progress.now = Position(epoch, previous_length=self.progress.now.previous_length)
-        layer: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
-        layers = [self.dataset]
-        while layer is not None and not any(layer is seen for seen in layers):
-            layers.append(layer)
-            layer = getattr(layer, "batch_sampler", getattr(layer, "sampler", None))
-        for layer in layers:
+        for layer in self._layers():
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(epoch)
 
@@ -209,7 +279,7 @@ class DataLoaderShard(DataLoader[Any]):
         return delivery.total_samples % delivery.total_batch_size
 
     def _read_ahead(self, mark: Position, saved: Position | None) -> Iterator[tuple[Any, bool]]:
-        """Each read, and whether it is the last. The bookmark keeps what is needed to repeat the read ahead."""
+        """Each read, and whether it is the last. `mark` keeps what is needed to repeat the read ahead."""
         reads = self._group(self._open(mark.position)) if saved is None else self._reopen(mark.position, saved)
         current = next(reads, _END)
         # Copying all three states takes tens of microseconds, so after one read only those that moved are copied.
@@ -226,10 +296,10 @@ class DataLoaderShard(DataLoader[Any]):
 
     def _reopen(self, skip: int, saved: Position) -> Iterator[Any]:
         """Start the saved epoch under the random states that it had, then put the present ones back."""
-        present, at_bookmark = seeds.host_states(), skip == saved.position
+        present, at_saved_position = seeds.host_states(), skip == saved.position
         seeds.restore_host_states(saved.host_at_start)
-        before_read = partial(seeds.restore_host_states, saved.host_at_next if at_bookmark else {})
-        if self._stream is not None and saved.stream_at_next and at_bookmark:
+        before_read = partial(seeds.restore_host_states, saved.host_at_next if at_saved_position else {})
+        if self._stream is not None and saved.stream_at_next and at_saved_position:
             self._stream.load_state_dict(saved.stream_at_next)
             skip = 0
         reads = self._group(self._open(skip, before_read))
@@ -259,3 +329,14 @@ class DataLoaderShard(DataLoader[Any]):
     def _group(self, batches: Iterator[Any]) -> Iterator[Any]:
         """What is read for each step."""
         return batches
+
+
+class SkipDataLoader(DataLoaderShard):
+    """A loader that starts each epoch `skip_batches` later."""
+
+    def __init__(
+        self, dataset: Any, skip_batches: int = 0, use_stateful_dataloader: bool = False, **arguments: Any
+    ) -> None:
+        super().__init__(
+            dataset, skip_batches=skip_batches, use_stateful_dataloader=use_stateful_dataloader, **arguments
+        )

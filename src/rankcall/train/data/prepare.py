@@ -1,6 +1,7 @@
 """Turns a script's DataLoader into one that gives each rank its share."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -37,11 +38,15 @@ def prepare_data_loader(
     data_seed: int | None = None,
     non_blocking: bool = False,
     use_stateful_dataloader: bool = False,
+    torch_device_mesh: Any = None,
 ) -> DataLoaderShard:
     """The options are those of `DataLoaderConfiguration`. An iterable data set is dispatched by default."""
     state = PartialState()
     ranks = state.num_processes if num_processes is None else num_processes
     rank = state.process_index if process_index is None else process_index
+    # Tensor- and context-parallel ranks count as one, and must get the same batches.
+    sharing = _ranks_per_batch(torch_device_mesh, state.ranks_per_batch if num_processes is None else 1)
+    several, ranks, rank = ranks > 1, ranks // sharing, rank // sharing
     iterable = isinstance(dataloader.dataset, IterableDataset)
     dispatch = iterable and put_on_device if dispatch_batches is None else dispatch_batches
     _warn_of_surprises(dataloader, ranks)
@@ -49,11 +54,13 @@ def prepare_data_loader(
     arguments = arguments_of(dataloader)
     source = _Source(dataloader, arguments)
     if use_seedable_sampler:
-        source.make_seedable(data_seed, agree=ranks > 1 and not dispatch)
+        source.make_seedable(data_seed, agree=several and not dispatch)
     elif data_seed is not None:
         warn("data_seed has no effect without use_seedable_sampler=True.")
     if split_batches:
         check_divisible(source.batch_size, ranks)
+    if several and not dispatch and not iterable:
+        source.give_sampler_a_generator()
     delivery = Delivery(
         device=(device or state.device) if put_on_device else None,
         non_blocking=non_blocking,
@@ -68,13 +75,29 @@ def prepare_data_loader(
     elif ranks > 1:
         delivery.shard = source.shard_batches(ranks, rank, split_batches, even_batches)
     delivery.generators = source.generators()
+    options: dict[str, Any] = {"use_stateful_dataloader": use_stateful_dataloader, "_drop_last": source.drop_last}
+    options["torch_device_mesh"] = torch_device_mesh
     if dispatch:
         if not even_batches and ranks > 1:
             warn("even_batches=False has no effect on a dispatched loader: its last batch is always filled up.")
-        return DataLoaderDispatcher(delivery, split_batches, source.drop_last, slice_fn_for_dispatch, **arguments)
-    shares_generator = delivery.shard is not None and "sampler" in delivery.generators and not use_seedable_sampler
+        loader: DataLoaderShard = DataLoaderDispatcher(
+            split_batches=split_batches, slice_fn=slice_fn_for_dispatch, **options, **arguments
+        )
+        loader.delivery = delivery
+        return loader
+    shares_generator = (
+        (delivery.shard is not None or sharing > 1) and "sampler" in delivery.generators and not use_seedable_sampler
+    )
     delivery.rng_types = [str(kind) for kind in rng_types or () if str(kind) != "generator" or shares_generator]
-    return DataLoaderShard(delivery, **arguments)
+    loader = DataLoaderShard(**options, **arguments)
+    loader.delivery = delivery
+    return loader
+
+
+def _ranks_per_batch(mesh: Any, default: int) -> int:
+    if mesh is None:
+        return default
+    return math.prod(size for name, size in zip(mesh.mesh_dim_names, mesh.shape, strict=True) if name in ("tp", "cp"))
 
 
 def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
@@ -82,7 +105,7 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Dat
     if isinstance(dataloader, DataLoaderShard):
         return dataloader.skipping(num_batches)
     if isinstance(dataloader.dataset, IterableDataset):
-        return DataLoaderShard(Delivery(), **arguments_of(dataloader)).skipping(num_batches)
+        return DataLoaderShard(skip_batches=num_batches, **arguments_of(dataloader))
     return without_first(dataloader, num_batches)
 
 
@@ -140,10 +163,12 @@ class _Source:
             self.batches.sampler = self.sampler
         self.arguments[self.key] = self.batches
 
-    def shard_batches(self, ranks: int, rank: int, split: bool, even: bool) -> BatchSamplerShard:
+    def give_sampler_a_generator(self) -> None:
+        """The ranks synchronize this generator, so that their global ones may differ."""
         if getattr(self.sampler, "generator", True) is None and not isinstance(self.sampler, SeedableRandomSampler):
-            # The ranks synchronize this generator, so that their global ones may differ.
             self.sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(seeds.draw_seed())
+
+    def shard_batches(self, ranks: int, rank: int, split: bool, even: bool) -> BatchSamplerShard:
         shard = self.arguments[self.key] = BatchSamplerShard(self.batches, ranks, rank, split, even)
         return shard
 

@@ -65,6 +65,11 @@ class BatchSamplerShard(BatchSampler):
         self.part_size: Any = check_divisible(self.batch_size, num_processes) if split_batches else self.batch_size
         self.real_samples: int | None = None
 
+    @property
+    def total_length(self) -> int:
+        """The number of batches over all ranks."""
+        return len(self.batch_sampler)
+
     def __len__(self) -> int:
         if self.split_batches:
             return len(self.batch_sampler)
@@ -121,8 +126,11 @@ class IterableDatasetShard(IterableDataset[Any]):
         split_batches: bool = False,
     ) -> None:
         self.dataset = dataset
+        self.batch_size = batch_size
         self.drop_last = drop_last
+        self.num_processes = num_processes
         self.process_index = process_index
+        self.split_batches = split_batches
         self.part_size = check_divisible(batch_size, num_processes) if split_batches else batch_size
         self.round_size = self.part_size * num_processes
         self.epoch = 0
@@ -152,6 +160,9 @@ class IterableDatasetShard(IterableDataset[Any]):
                 self.real_samples = len(samples)
                 samples = _fill_up(samples, first, self.round_size)
             yield from samples[start : start + self.part_size]
+
+
+SHARDS = (BatchSamplerShard, IterableDatasetShard)
 
 
 class Skipping:

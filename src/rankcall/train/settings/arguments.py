@@ -9,8 +9,7 @@ from rankcall.train.settings.handlers import adopt
 from rankcall.train.settings.options import DataLoaderConfiguration, GradientAccumulationPlugin
 
 _REFUSED_ARGUMENTS = {
-    "torch_tp_plugin": unsupported.PARALLELISM,
-    "parallelism_config": unsupported.PARALLELISM,
+    "torch_tp_plugin": "Pass `parallelism_config=ParallelismConfig(tp_size=...)`.",
     "megatron_lm_plugin": unsupported.MEGATRON,
 }
 _ALTERNATIVES = (("dynamo_backend", "dynamo_plugin"), ("deepspeed_plugin", "deepspeed_plugins"))

@@ -13,6 +13,7 @@ from typing import Any
 from rankcall.train import environment
 from rankcall.train.availability import is_installed, require
 from rankcall.train.errors import warn
+from rankcall.train.settings.enums import PrecisionType
 
 AUTO = "auto"
 _INTEGRATION = "transformers.integrations.deepspeed"
@@ -177,8 +178,9 @@ class DeepSpeedPlugin:
     def is_auto(self, ds_key_long: str) -> bool:
         return bool(self.get_value(ds_key_long) == AUTO)
 
-    def settle_precision(self, asked: str) -> str:
+    def set_mixed_precision(self, mixed_precision: str | None) -> str:
         """Write the precision into the config, and return the one that DeepSpeed will use."""
+        asked = PrecisionType(mixed_precision or "no").value
         wanted = "bf16" if asked == "fp8" else asked
         if wanted == "fp16":
             self.deepspeed_config.setdefault("fp16", {"enabled": True, "auto_cast": True})

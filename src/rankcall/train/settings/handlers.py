@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from rankcall.train import unsupported
 from rankcall.train.settings.options import (
     AORecipeKwargs,
     AutocastKwargs,
@@ -65,6 +66,8 @@ class Handlers:
         for handler in given:
             names = {base.__name__ for base in type(handler).__mro__}
             kind = next((kind for kind in _SLOTS if kind.__name__ in names), None)
+            if "TERecipeKwargs" in names:
+                unsupported.refuse("fp8 through Transformer Engine", unsupported.OTHER_FP8)
             if kind is None:
                 raise wrong_class("kwargs_handlers", handler, " or ".join(kind.__name__ for kind in _SLOTS))
             if kind in seen:

@@ -140,13 +140,14 @@ class TorchDynamoPlugin(KwargsHandler):
 
     def to_kwargs(self) -> dict[str, Any]:
         """The arguments of `torch.compile`, which refuses a mode, even the default one, beside options."""
-        return {
+        arguments = {
             "backend": str(self.backend).lower(),
             "mode": None if self.mode == "default" else self.mode,
-            "fullgraph": bool(self.fullgraph),
+            "fullgraph": self.fullgraph,
             "dynamic": self.dynamic,
             "options": self.options,
         }
+        return {name: value for name, value in arguments.items() if value is not None}
 
 
 @dataclass

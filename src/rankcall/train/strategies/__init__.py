@@ -20,4 +20,8 @@ def choose_strategy(
         from rankcall.train.strategies.fsdp import FSDPStrategy
 
         return FSDPStrategy(state, precision)
+    if state.parallelism_config and state.parallelism_config.tp_enabled:
+        from rankcall.train.strategies.sharded import TensorParallelStrategy
+
+        return TensorParallelStrategy(state, precision)
     return DDPStrategy(state, precision, handlers) if state.use_distributed else Strategy(state, precision)

@@ -70,7 +70,7 @@ class Strategy:
 
     def whole_weights(self, model: nn.Module, wanted: bool) -> dict[str, Any]:
         """The unsharded state dict. Where not `wanted`, a strategy that has to gather it may return an empty one."""
-        return model.state_dict()
+        return models.state_with_offloaded(model)
 
     def save(self, draft: Draft, prepared: Prepared, weights: list[Any], safe: bool, options: dict[str, Any]) -> None:
         """Write the `weights` that the hooks have left, and the optimizers."""

@@ -70,7 +70,7 @@ class DeepSpeedStrategy(Strategy):
         self.gradients = GradientState()
         self._holding_back = False
         if plugin.get_value("tensor_parallel.autotp_size", 0) > 1:
-            unsupported.refuse("DeepSpeed's tensor parallelism", unsupported.PARALLELISM)
+            unsupported.refuse("DeepSpeed's tensor parallelism", unsupported.ON_DEEPSPEED)
         if each_node:
             plugin.hf_ds_config.set_value("checkpoint.use_node_local_storage", True)
 
@@ -201,7 +201,7 @@ class DeepSpeedStrategy(Strategy):
         self.engine.step()
 
     def clip_grad_norm(self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> Any:
-        limit = self.plugin.get_value("gradient_clipping", 0)
+        limit = self.engine.gradient_clipping() if self.engine else self.plugin.get_value("gradient_clipping", 0)
         if max_norm != float("inf") and (max_norm != limit or norm_type != 2):
             warn(
                 f"clip_grad_norm_({max_norm}) has no effect: DeepSpeed has already stepped, with gradient_clipping "

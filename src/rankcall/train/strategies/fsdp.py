@@ -1,7 +1,7 @@
 """Each rank holds a shard of the weights, gradients and optimizer states."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -13,25 +13,20 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rankcall.train import models
-from rankcall.train.checkpoint import shards, tensors
-from rankcall.train.checkpoint.contents import Draft
-from rankcall.train.errors import UnsupportedError, warn
+from rankcall.train.errors import warn
 from rankcall.train.group import from_all_ranks
-from rankcall.train.nested import map_tensors
+from rankcall.train.mesh import use_causal_attention
 from rankcall.train.precision import Precision
-from rankcall.train.prepared import Prepared
 from rankcall.train.settings.fsdp import FullyShardedDataParallelPlugin
 from rankcall.train.state import AcceleratorState
-from rankcall.train.strategies.base import Strategy, reject_options
 from rankcall.train.strategies.fsdp_units import choose_units, unsharded_parameters
+from rankcall.train.strategies.sharded import ShardedStrategy
 
 _DTYPE_NAMES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp32": torch.float32}
 
 
-class FSDPStrategy(Strategy):
+class FSDPStrategy(ShardedStrategy):
     """torch's `fully_shard`, which changes the model in place."""
-
-    holds_whole_weights = False
 
     def __init__(self, state: AcceleratorState, precision: Precision) -> None:
         super().__init__(state, precision)
@@ -43,10 +38,18 @@ class FSDPStrategy(Strategy):
         return self.state.fsdp_plugin
 
     @property
+    def saves_shards(self) -> bool:
+        return self.plugin.saves_shards
+
+    @property
     def mesh(self) -> DeviceMesh:
         """Its last dimension is the one that weights are sharded over; a first one holds replicas."""
+        config = self.state.parallelism_config
+        if self._mesh is None and config and config.needs_fsdp:
+            self._mesh = config.fsdp_mesh
         if self._mesh is None:
             world, span = self.state.num_processes, self.plugin.sharding()[1]
+            span = "rank" if config and config.dp_replicate_enabled else span
             width = {"world": world, "rank": 1, "node": self.state.local_num_processes}[span]
             if span == "node" and len(set(from_all_ranks(width))) > 1:
                 raise ValueError("Hybrid sharding needs the same number of ranks on every node. Use FULL_SHARD.")
@@ -57,12 +60,17 @@ class FSDPStrategy(Strategy):
     def prepare_model(self, model: nn.Module, place: bool, train: bool) -> nn.Module:
         inner = models.bare(model)
         if isinstance(inner, fsdp.FSDPModule):
+            self.gather_in_save_pretrained(inner)
             return model
         if not train:
             return super().prepare_model(model, place, train)
         models.check_same_on_all_ranks(inner)
+        self.check_tensor_parallel(inner)
+        if self.state.parallelism_config and self.state.parallelism_config.cp_enabled:
+            use_causal_attention(inner)
         self._set_precision(inner)
         self._shard(inner)
+        self.gather_in_save_pretrained(inner)
         models.compile_in_place(model, self.state.dynamo_plugin)
         return model
 
@@ -70,8 +78,13 @@ class FSDPStrategy(Strategy):
         if self.precision.dtype is None:
             return
         for parameter in model.parameters():
-            if parameter.requires_grad and parameter.is_floating_point():
-                parameter.data = parameter.data.float()  # The shards are the master weights.
+            if not parameter.requires_grad or not parameter.is_floating_point() or parameter.dtype is torch.float32:
+                continue
+            # The shards are the master weights. Assigning to a DTensor's `data` would leave its local part as it was.
+            if models.is_sharded(parameter):
+                torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))  # type: ignore[no-untyped-call]
+            else:
+                parameter.data = parameter.data.float()
         self.precision.convert_to_fp8(model, sharded=True)
         if self.plugin.fsdp_version == 1:  # Accelerate adds autocast to FSDP1's own casts, but not to FSDP2's.
             self.precision.wrap_forward(model)
@@ -109,6 +122,8 @@ class FSDPStrategy(Strategy):
         options |= {"mp_policy": self._precision_policy(), "offload_policy": self._offload_policy()}
         if real:
             self._bring_in([*model.buffers(), *(p for p in model.parameters() if p in ignored)], copies)
+        if copies:
+            self._copy_tensor_parallel_parts(model)
         for unit in [*units, model]:
             # One unit at a time, so that the device never holds the whole model.
             whole = [p for p in unit.parameters() if not models.is_sharded(p) and p not in ignored]
@@ -121,6 +136,14 @@ class FSDPStrategy(Strategy):
         if plugin.forward_prefetch:
             for unit, following in pairwise(m for m in model.modules() if isinstance(m, fsdp.FSDPModule)):
                 unit.set_modules_to_forward_prefetch([following])
+
+    def _copy_tensor_parallel_parts(self, model: nn.Module) -> None:
+        """Every tensor-parallel group starts from the weights of the first."""
+        for parameter in model.parameters():
+            if getattr(models.mesh_of(parameter), "mesh_dim_names", None) == ("tp",):
+                part = parameter.detach().to_local()  # type: ignore[attr-defined]
+                for group in self.mesh.get_all_groups():
+                    dist.broadcast(part, dist.get_global_rank(group, 0), group)
 
     def _bring_in(self, whole: Iterable[torch.Tensor], from_rank_0: bool) -> None:
         """Move tensors to the device without changing their identity, which ties and optimizers rest on."""
@@ -155,61 +178,3 @@ class FSDPStrategy(Strategy):
             yield
         finally:
             inner.set_requires_gradient_sync(True)
-
-    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
-        raise UnsupportedError("Under FSDP every rank must take every step. Use even_batches=True or drop_last=True.")
-
-    def clip_grad_norm(self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float) -> Any:
-        """torch's function cannot mix sharded and whole gradients, and would reduce offloaded ones on the CPU."""
-        gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        parts = [gradient.to_local() for gradient in gradients if models.is_sharded(gradient)]
-        whole = [gradient for gradient in gradients if not models.is_sharded(gradient)]
-        own, of_whole = (
-            nn.utils.get_total_norm([g for g in group if g.numel()], norm_type).to(self.state.device, torch.float32)
-            for group in (parts, whole)
-        )
-        norms = own.new_empty(self.mesh["shard"].size(), 1)
-        dist.all_gather(list(norms.unbind()), own.reshape(1), self.mesh.get_group("shard"))
-        total = torch.linalg.vector_norm(torch.cat([norms.flatten(), of_whole.reshape(1)]), norm_type)
-        if max_norm != float("inf"):
-            factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-            for gradient in parts + whole:
-                gradient.mul_(factor.to(gradient.device))
-        return total
-
-    def _gathered(self, state: Any, wanted: bool) -> Any:
-        """All ranks take part in gathering each tensor; only those that want it keep it. Ties are kept."""
-        done: dict[int, Any] = {}
-
-        def gather(tensor: Any) -> Any:
-            if id(tensor) not in done:
-                whole = tensor.detach()
-                whole = whole.to(self.state.device).full_tensor() if models.is_sharded(whole) else whole
-                whole = getattr(whole, "_tensor", whole)  # torchao wraps the weights that it gathers in fp8.
-                done[id(tensor)] = whole.to("cpu", copy=True) if wanted else None
-            return done[id(tensor)]
-
-        gathered = map_tensors(gather, state)
-        return gathered if wanted else {}
-
-    def whole_weights(self, model: nn.Module, wanted: bool) -> dict[str, Any]:
-        weights: dict[str, Any] = self._gathered(model.state_dict(keep_vars=True), wanted)
-        return weights
-
-    def save(self, draft: Draft, prepared: Prepared, weights: list[Any], safe: bool, options: dict[str, Any]) -> None:
-        reject_options("save_state", options)
-        if self.plugin.saves_shards and draft.is_shared:
-            shards.write(draft, prepared.models, prepared.optimizers)
-            return
-        if self.plugin.saves_shards:
-            warn("The nodes share no folder, so each saves the whole state: it could not resume from its own shards.")
-        for index, model in enumerate(prepared.models):
-            state = self.whole_weights(model, draft.is_mine)
-            with draft.writing():
-                if draft.is_mine:
-                    tensors.write_weights(draft.path, index, state, safe)
-        for index, optimizer in enumerate(prepared.optimizers):
-            state = self._gathered(optimizer.state_dict(), draft.is_mine)
-            with draft.writing():
-                if draft.is_mine:
-                    tensors.write_optimizer(draft.path, index, state)

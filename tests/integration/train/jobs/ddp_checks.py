@@ -173,7 +173,10 @@ def check_every_kind_of_loader_resumes_in_mid_epoch():
 
 def check_a_failed_write_on_one_rank_fails_all_and_keeps_the_checkpoint():
     run = Run().epoch(save_at=2, folder="kept")
+    run.accelerator.register_save_state_pre_hook(lambda *_: run.accelerator.wait_for_everyone())  # No rank is late.
+    run.accelerator.wait_for_everyone()
     before = {path: path.read_bytes() for path in Path("kept").iterdir()}
+    run.accelerator.wait_for_everyone()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     if RANK == 1:
@@ -186,11 +189,6 @@ def check_a_failed_write_on_one_rank_fails_all_and_keeps_the_checkpoint():
     resumed = Run(Net(seed=5))
     resumed.accelerator.load_state("kept")
     resumed.epoch(skip=2).assert_weights(bare_torch()[0])
-
-
-def check_a_folder_for_each_rank_is_refused():
-    with raises(CheckpointError, "different folders", "stamp-1"):
-        Run().accelerator.save_state(f"stamp-{RANK}")
 
 
 def check_save_writes_once_and_needs_no_other_rank():

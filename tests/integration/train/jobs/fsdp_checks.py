@@ -172,6 +172,30 @@ def check_weights_are_merged_and_saved_as_safetensors():
     sharded().assert_exports(WEIGHTS)
 
 
+def check_save_pretrained_gathers_the_weights():
+    class Pretrained(Net):
+        def save_pretrained(self, folder, is_main_process=True):
+            os.makedirs(folder)  # Fails if a second rank writes.
+            torch.save(self.state_dict(), f"{folder}/weights.pt")
+
+    run = sharded(Pretrained()).epoch()
+    run.accelerator.unwrap_model(run.model).save_pretrained("pretrained")
+    run.accelerator.wait_for_everyone()
+    torch.testing.assert_close(torch.load("pretrained/weights.pt"), dict(WEIGHTS), atol=1e-5, rtol=0)
+    assert hasattr(run.model.state_dict()["embed.weight"], "to_local")
+
+
+def check_the_real_accelerate_sees_the_strategy_and_its_plugin():
+    import accelerate
+
+    accelerator = sharded().accelerator
+    theirs = accelerate.state.AcceleratorState()
+    assert theirs.distributed_type is accelerate.DistributedType.FSDP and theirs.is_fsdp2
+    assert theirs.fsdp_plugin is accelerator.state.fsdp_plugin
+    assert accelerate.utils.gather(torch.tensor([RANK])).tolist() == [0, 1]
+    assert accelerate.Accelerator().is_fsdp2, "some libraries make an Accelerator of their own"
+
+
 def check_what_fsdp_cannot_do_is_said():
     run = sharded()
     with raises(utils.UnsupportedError, "every step"), run.accelerator.join_uneven_inputs([run.model], False):

@@ -33,7 +33,23 @@ def job(version, **project):
     counter.value = accelerator.step = version
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=version))
     accelerator.register_for_checkpointing(counter)
-    return accelerator, lambda: {model.weight.item(), optimizer.param_groups[0]["lr"], counter.value, accelerator.step}
+    hooked = Counter()
+
+    def save_hook(models, weights, folder):
+        Path(folder, "average.txt").write_text(str(version))
+        Path(folder, f"sample-{version - 1}.txt").unlink(missing_ok=True)
+        Path(folder, f"sample-{version}.txt").touch()
+
+    def load_hook(models, folder):
+        hooked.value = int(Path(folder, "average.txt").read_text())
+        assert [path.name for path in Path(folder).glob("sample-*")] == [f"sample-{hooked.value}.txt"]
+
+    def versions():
+        return {model.weight.item(), optimizer.param_groups[0]["lr"], counter.value, accelerator.step, hooked.value}
+
+    accelerator.register_save_state_pre_hook(save_hook)
+    accelerator.register_load_state_pre_hook(load_hook)
+    return accelerator, versions
 
 
 def killed_at(moment, action):

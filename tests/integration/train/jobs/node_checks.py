@@ -25,8 +25,12 @@ def resume(folder, **options):
 
 def check_a_folder_that_is_not_shared_is_noticed_at_the_save():
     with raises(CheckpointError, "rank 1 cannot see the folder", "save_on_each_node=True"):
-        Run().accelerator.save_state("unshared")
+        Run(fsdp_plugin=FullyShardedDataParallelPlugin()).accelerator.save_state("unshared")
     assert os.listdir() == []
+    run = Run()
+    with warns("save_on_each_node=True", on_rank=1):
+        run.accelerator.save_state("unshared")
+    assert os.path.exists("unshared/model.safetensors") == (RANK == 0)
 
 
 def check_each_node_resumes_from_its_own_disk():

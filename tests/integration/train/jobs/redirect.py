@@ -1,14 +1,14 @@
-"""Runs a script as if its own `accelerate` imports said `rankcall`. Other modules still get the real one."""
+"""Runs a script as if its own `from accelerate` imports said `from rankcall`. Other modules get the real one."""
 
 import builtins
 import sys
 from pathlib import Path
 
 
-def redirected(name, *args, **kwargs):
-    if name.split(".")[0] == "accelerate" and not name.startswith("accelerate.test_utils"):
+def redirected(name, globals=None, locals=None, fromlist=(), level=0):
+    if name.split(".")[0] == "accelerate" and not name.startswith("accelerate.test_utils") and fromlist:
         name = name.replace("accelerate", "rankcall", 1)
-    return builtins.__import__(name, *args, **kwargs)
+    return builtins.__import__(name, globals, locals, fromlist, level)
 
 
 sys.argv = sys.argv[1:]

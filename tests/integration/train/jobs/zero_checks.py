@@ -144,4 +144,14 @@ def check_what_zero_does_differently_is_said():
         Run().accelerator.load_state("zero2")
 
 
+def check_the_real_accelerate_sees_the_strategy_and_its_plugin():
+    import accelerate
+
+    plugin = utils.DeepSpeedPlugin(zero_stage=1)
+    fresh(deepspeed_plugin=plugin, mixed_precision="bf16")
+    theirs = accelerate.state.AcceleratorState()
+    assert (theirs.distributed_type, theirs.deepspeed_plugin, theirs.mixed_precision) == ("DEEPSPEED", plugin, "bf16")
+    assert accelerate.Accelerator().deepspeed_plugin is plugin, "some libraries make an Accelerator of their own"
+
+
 run_checks(globals())

@@ -1,0 +1,5 @@
+"""Stands for `accelerate.local_sgd`, whose names come from the installed Accelerate."""
+
+from rankcall.train.borrowed import other_names
+
+__getattr__ = other_names(__name__)
