@@ -25,13 +25,13 @@ class StragglerDetector:
         """Whether a rank is about to be named whose host no snapshot has shown."""
         return not self.hosts and WINDOWS - 1 in self.streaks.values()
 
-    def check(self, pulses: dict[int, Progress], now: float) -> Finding | None:
+    def check(self, reports: dict[int, Progress], now: float) -> Finding | None:
         """Closes a window when it is due. Each rank is told once."""
         if self.checked_at is not None and now - self.checked_at < WINDOW:
             return None
         self.checked_at = now
-        live = {rank: pulse for rank, pulse in pulses.items() if not pulse.gone and pulse.samples}
-        pairs = [(self.start[rank], pulse) for rank, pulse in live.items() if rank in self.start]
+        live = {rank: report for rank, report in reports.items() if not report.gone and report.samples}
+        pairs = [(self.start[rank], report) for rank, report in live.items() if rank in self.start]
         if len(pairs) == len(live) > 1 and statistics.median_high(new.moves - old.moves for old, new in pairs) < MOVES:
             return None
         self.start = live

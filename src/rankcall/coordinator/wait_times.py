@@ -1,4 +1,4 @@
-"""How long each rank has been waiting without a move, kept so that a pulse and a question both cost little."""
+"""How long each rank has been waiting without a move, kept so that a report and a question both cost little."""
 
 from collections import OrderedDict
 
@@ -7,38 +7,38 @@ from rankcall.model.ranks import Progress
 
 class WaitTimes:
     def __init__(self) -> None:
-        self.pulses: dict[int, Progress] = {}
+        self.reports: dict[int, Progress] = {}
         self.since: OrderedDict[int, float] = OrderedDict()  # The ranks that wait or are stopped, the longest first.
-        self.unexamined: OrderedDict[int, float] = OrderedDict()  # Those of them whose wait no snapshot has weighed.
+        self.unexamined: OrderedDict[int, float] = OrderedDict()  # Those of them whose wait no snapshot has examined.
         self.gone: set[int] = set()
         self.wedged: dict[int, float] = {}  # Since when, the longest first.
         self.changed_at = 0.0  # When a rank last moved, began to wait or went.
 
-    def hear(self, pulse: Progress, now: float) -> bool:
-        """Takes a pulse, and says whether the rank has moved."""
-        rank, earlier = pulse.rank, self.pulses.get(pulse.rank)
-        self.pulses[rank] = pulse
-        if pulse.wedged:
+    def hear(self, report: Progress, now: float) -> bool:
+        """Takes a report, and says whether the rank has moved."""
+        rank, earlier = report.rank, self.reports.get(report.rank)
+        self.reports[rank] = report
+        if report.wedged:
             self.wedged.setdefault(rank, now)
         else:
             self.wedged.pop(rank, None)
-        moved = earlier is not None and pulse.moves != earlier.moves
-        held = (pulse.waiting or pulse.stopped) and not pulse.gone
-        if moved or held != (rank in self.since) or pulse.gone != (rank in self.gone):
-            began = now - pulse.waited if earlier is None else now
+        moved = earlier is not None and report.moves != earlier.moves
+        held = (report.waiting or report.stopped) and not report.gone
+        if moved or held != (rank in self.since) or report.gone != (rank in self.gone):
+            began = now - report.waited if earlier is None else now
             self.changed_at = max(self.changed_at, began)
             self.since.pop(rank, None)
             self.unexamined.pop(rank, None)
             if held:
                 self.since[rank] = self.unexamined[rank] = began
-            if pulse.gone:
+            if report.gone:
                 self.gone.add(rank)
             else:
                 self.gone.discard(rank)
         return moved
 
     def forget(self, rank: int) -> None:
-        for table in (self.pulses, self.since, self.unexamined, self.wedged):
+        for table in (self.reports, self.since, self.unexamined, self.wedged):
             table.pop(rank, None)
         self.gone.discard(rank)
 
@@ -52,7 +52,7 @@ class WaitTimes:
     @property
     def is_total(self) -> bool:
         """Whether every rank that is still there waits."""
-        return bool(self.since) and len(self.since) + len(self.gone) == len(self.pulses)
+        return bool(self.since) and len(self.since) + len(self.gone) == len(self.reports)
 
     def longest(self, now: float) -> float:
         return now - next(iter(self.since.values()), now)

@@ -1,4 +1,4 @@
-"""Decides when to look at a running job, and what to say about each snapshot. Pure: the time is passed in."""
+"""Decides when to take a snapshot of a running job, and what to say about it. Pure: the time is passed in."""
 
 import math
 from collections.abc import Sequence
@@ -27,8 +27,13 @@ LONGEST_GAP = 30.0  # Between snapshots at a stall that goes on.
 BROKEN_PATH_AFTER = 5.0
 MOVING_AFTER = 0.3  # A call that fails counts as a move too, and the failure is known a moment later.
 SUSPENDED = 8.0  # With no question for so long, we were ourselves suspended, most likely with the whole job.
-THINNING = 3  # A place is told again when a wait there has lasted this many times as long.
+REPEAT_FACTOR = 3  # Repeat a stall warning each time the wait triples.
+FIRST_AUDIT = 20.0  # Calls that differ may still finish, so a job that runs is looked at too:
+LONGEST_AUDIT_GAP = 600.0  # soon at first, and then ever more rarely.
+MAX_AUDITED_RANKS = 512  # As in the probe, which sends no history in a larger job.
 MAX_PLACES = 1024
+
+_NOT_PROVEN = "This is not proof, so the job is left running."
 
 
 class _Observation(NamedTuple):
@@ -60,12 +65,16 @@ class Watchdog:
         self._stalled: set[int] = set()  # The waiting ranks of the latest notice that have not moved since.
         self._moving: tuple[Code, float] | None = None  # That notice's code, and when its stall began.
         self._freed_at = math.inf
+        self._began: float | None = None  # When a rank first moved.
 
-    def heard(self, pulses: Sequence[Progress], now: float) -> None:
+    def heard(self, reports: Sequence[Progress], now: float) -> None:
         self._skip_suspension(now)
-        for pulse in pulses:
-            if self._still.hear(pulse, now) and pulse.rank in self._stalled:
-                self._stalled.remove(pulse.rank)
+        for report in reports:
+            if not self._still.hear(report, now):
+                continue
+            self._began = now if self._began is None else self._began
+            if report.rank in self._stalled:
+                self._stalled.remove(report.rank)
                 self._freed_at = math.inf if self._stalled else now
 
     def wants_snapshot(self, now: float) -> bool:
@@ -73,6 +82,8 @@ class Watchdog:
         self._asked_at = now
         still = self._still
         if self._stragglers.needs_hosts and self._snapshot_at == -math.inf:
+            return True
+        if self._is_audit_due(now):
             return True
         if still.wedged and min(still.longest_wedged(now), now - self._snapshot_at) >= self._lingering:
             return True
@@ -83,6 +94,13 @@ class Watchdog:
         if still.is_total:
             return now - still.changed_at >= TOTAL_AFTER and self._snapshot_at < still.changed_at + TOTAL_AFTER
         return still.longest_unexamined(now) >= PARTIAL_AFTER and now - self._partial_at >= PARTIAL_EVERY
+
+    def _is_audit_due(self, now: float) -> bool:
+        if self._began is None or not 1 < len(self._still.reports) <= MAX_AUDITED_RANKS:
+            return False
+        latest = max(self._snapshot_at, self._began)
+        gap = min(max(FIRST_AUDIT, latest - self._began), LONGEST_AUDIT_GAP)
+        return self._still.changed_at > latest and now - latest >= gap
 
     def _skip_suspension(self, now: float) -> None:
         if self._asked_at is not None and now - self._asked_at > SUSPENDED:
@@ -100,21 +118,37 @@ class Watchdog:
         still.examine(now, self._first)
         self._asked_at, self._snapshot_at, self._next_snapshot = now, now, math.inf
         waits = Waits(snapshot)
-        if (proof := rules.prove(waits, patient=still.longest(now) < IDLE_NOTICE)) and self._heeds(proof.finding):
-            return [proof.finding] if self._seen_twice(proof, waits, now) else []
-        self._observation = None
+        proof = rules.prove(waits, patient=still.longest(now) < IDLE_NOTICE)
+        if not proof or not self._heeds(proof.finding):
+            self._observation, proof = None, None
+        elif not self._seen_twice(proof, waits, now):
+            return []
+        elif not proof.way_on:
+            return [proof.finding]
+        else:
+            self._next_snapshot = math.inf
         findings = [hardware_faults.explain(finding, snapshot) for finding in self._suspicions(waits, now)]
         # These never stop the job, and each is told once.
-        asides = [rules.silent_mismatch(waits), stalls.lingering(snapshot, wedged) if wedged else None]
-        return findings + [aside for aside in asides if aside and self._is_due(_place(aside), 1)]
+        asides = [
+            rules.as_warning(proof) if proof else rules.silent_mismatch(waits),
+            stalls.lingering(snapshot, wedged) if wedged else None,
+        ]
+        return findings + self._once(asides)
+
+    def finish(self, snapshot: JobSnapshot) -> list[Finding]:
+        """What is left to say of a job whose ranks have all succeeded."""
+        return self._once([rules.silent_mismatch(Waits(snapshot))])
+
+    def _once(self, findings: Sequence[Finding | None]) -> list[Finding]:
+        return [finding for finding in findings if finding and self._is_due(("once", _place(finding)), 1)]
 
     def _take_in(self, snapshot: JobSnapshot, now: float) -> None:
-        """Notes what a snapshot tells and pulses do not."""
+        """Notes what a snapshot tells and reports do not."""
         for node in snapshot.absent:
             for rank in node.ranks:
                 self._still.forget(rank)
         for view in snapshot.ranks:
-            if view.ending:  # A node whose ranks have all ended may send no further pulse.
+            if view.ending:  # A node whose ranks have all ended may send no further report.
                 self._still.hear(Progress(view.rank, view.moves, gone=True), now)
         self._stragglers.hosts = {view.rank: view.host for view in snapshot.ranks}
 
@@ -130,11 +164,11 @@ class Watchdog:
 
     def _suspicions(self, waits: Waits, now: float) -> list[Finding]:
         waited = self._still.waited(now, self._first - 2 * SECOND_SNAPSHOT)
-        # A pulse is up to half a second old, so a rank counts only if the snapshot agrees that it has not moved.
+        # A report is up to half a second old, so a rank counts only if the snapshot agrees that it has not moved.
         waited = {
             rank: seconds
             for rank, seconds in waited.items()
-            if rank in waits.views and waits.views[rank].moves == self._still.pulses[rank].moves
+            if rank in waits.views and waits.views[rank].moves == self._still.reports[rank].moves
         }
         waiters = sorted(rank for rank in waited if rank in waits.of)
         found = rules.suspect(waits, waiters) if waiters else []
@@ -150,7 +184,8 @@ class Watchdog:
         if error := self._error(waits, found, longest, now):
             return [error]
         earlier, self._earlier = self._earlier, {_place(stall.finding) for stall in found}
-        due = [stall.finding for stall in found if self._is_told(stall, earlier, longest)]
+        told = (stall for stall in found if self._is_told(stall, earlier, longest))
+        due = [stall.finding.noting(*[_NOT_PROVEN] * stall.guess) for stall in told]
         if due:
             self._stalled, self._moving, self._freed_at = set(waiters), (due[0].code, now - longest), math.inf
         return [finding.noting(f"The wait has lasted {words.duration(longest)}.") for finding in due]
@@ -170,13 +205,13 @@ class Watchdog:
             return False
         if len(self._told) >= MAX_PLACES:
             del self._told[next(iter(self._told))]
-        self._told[place] = waited * THINNING
+        self._told[place] = waited * REPEAT_FACTOR
         return True
 
     def _gap(self, waited: float) -> float:
         """The time to the next snapshot: soon at first, then ever more rarely, and at each deadline."""
         if waited < self._first - SECOND_SNAPSHOT:
-            return math.inf  # The waits that no snapshot has weighed bring the next one about.
+            return math.inf  # The waits that no snapshot has examined bring the next one about.
         timeout = self.policy.hang_timeout or math.inf
         deadlines = (self._idle_notice, self._working_notice - SECOND_SNAPSHOT, self._working_notice, timeout)
         gap = 1 if waited < 2 * BROKEN_PATH_AFTER or timeout <= waited < 2 * timeout else min(waited / 4, LONGEST_GAP)
@@ -189,6 +224,8 @@ class Watchdog:
         timeout = self.policy.hang_timeout
         if not timeout or waited < timeout:
             return None
+        if all(stalls.is_in_background(waits, rank) and waits.views[rank].is_working for rank in waits.of) and waits.of:
+            return None  # Their main threads are at work.
         for finding in filter(self._heeds, (stall.finding for stall in found)):
             # A rank that goes on communicating with others is making the job's progress, however long some wait.
             culprits = [waits.views[rank] for rank in finding.ranks]
@@ -200,7 +237,7 @@ class Watchdog:
 
     def remarks(self, now: float) -> list[Finding]:
         """What needs no snapshot."""
-        findings = [slow] if (slow := self._stragglers.check(self._still.pulses, now)) else []
+        findings = [slow] if (slow := self._stragglers.check(self._still.reports, now)) else []
         if self._moving and now - self._freed_at >= MOVING_AFTER:
             code, began = self._moving
             evidence = [f"The wait lasted {words.duration(self._freed_at - began)}."]

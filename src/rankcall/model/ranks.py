@@ -70,7 +70,8 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stale: bool = False  # Its probe did not answer, so `groups` and `threads` are unknown.
     leaving: bool = False  # Its Python has run to the end: `groups` is its last word, `stack` its `sys.exit`.
     status_unseen: bool = False  # It left as by `raise SystemExit`, so any status in `ending` is a guess.
-    graphs: bool = False  # It has captured a CUDA graph, whose collectives leave no entries.
+    graphs: bool = False  # It has captured collectives in a CUDA graph, whose replays leave no entries.
+    dump: str = ""  # Under --keep_dumps: the file that holds what `groups` was made from.
     label: str = ""  # The Accelerator method that its main thread is in, or failed in.
     model: ModelShape | None = None
     module: str = ""  # The name of the innermost module whose forward pass its main thread is in.

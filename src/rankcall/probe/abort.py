@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import os
+import re
 import signal
 from typing import Callable
 
@@ -17,6 +19,8 @@ from . import state
 
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 _PR_GET_NAME = 16
+# The mangled names of the exceptions of torch, Gloo and the C++ library, whose first base is std::exception.
+_PLAIN_ERRORS = re.compile(rb"N3c10\d+\w*ErrorE|N4gloo\d+(?:EnforceNotMet|\w*Exception)E|St13runtime_error")
 _FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 
 
@@ -58,3 +62,24 @@ class AbortHook:
             state.contained(self.last_word, name.value.decode(errors="replace"))
         finally:
             getattr(self.libc, "raise")(number)  # abort() would raise it again by itself, but `kill -ABRT` would not.
+
+
+class _ExceptionPointer(ctypes.Structure):
+    """C++ returns a std::exception_ptr through memory, as C does a struct of this size."""
+
+    _fields_ = (("thrown", ctypes.c_void_p), ("unused", ctypes.c_void_p * 3))
+
+
+def uncaught_message() -> str:
+    """The `what()` of the C++ exception that this thread is aborting for. It is printed only to standard error."""
+    library = ctypes.CDLL("libstdc++.so.6", mode=os.RTLD_NOLOAD)
+    current_type, current = library["__cxa_current_exception_type"], library["_ZSt17current_exceptionv"]
+    current_type.restype, current.restype = ctypes.POINTER(ctypes.c_char_p * 2), _ExceptionPointer
+    kind = current_type()  # A std::type_info, whose second word is the name.
+    if not kind or not _PLAIN_ERRORS.match(kind.contents[1]):
+        return ""
+    thrown = current().thrown
+    methods = ctypes.cast(thrown, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p * 3))).contents.contents
+    what = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(methods[2] or 0)  # After the two destructors.
+    message: bytes = what(thrown)
+    return message.decode(errors="replace").partition("\nException raised from ")[0].strip()

@@ -6,6 +6,8 @@ import _thread
 import weakref
 from typing import Any, Sequence
 
+from . import flight_recorder
+
 MAX_GROUPS = 256  # Of those that were destroyed, older ones are forgotten.
 CHANNELS = 61  # Tags are counted in so many classes, since a script may use a new tag at each step.
 
@@ -17,35 +19,28 @@ class Group:
         self.name = name
         self.life = life  # Tells it from other groups of the same name.
         self.members = members  # Global ranks, by group rank.
+        self.runs = flight_recorder.runs(members)
         self.backends = backends
         self.purpose = purpose
         self.forming = True
+        self.timeout = 0.0  # In seconds; 0 if unknown.
+        self.last_counts: dict[str, int] = {}  # By backend: the calls that it had made when it was destroyed.
+        self.posted = 0  # Sends and recvs.
         self.floors: dict[str, int] = {}  # By recorder: entries with a higher `pg_id` are of this life or a later one.
         self.finished: dict[tuple[int | None, int], list[int]] = {}  # By peer and class of tag: sends and recvs.
-
-    def runs(self) -> list[list[int]]:
-        """The members as arguments of `range`."""
-        runs: list[list[int]] = []
-        for rank in sorted(self.members):
-            if runs and runs[-1][1] - runs[-1][0] == 1:
-                runs[-1][1:] = [rank + 1, rank - runs[-1][0]]
-            elif runs and rank == runs[-1][1] - 1 + runs[-1][2]:
-                runs[-1][1] = rank + 1
-            else:
-                runs.append([rank, rank + 1, 1])
-        return runs
 
 
 class Transfer:
     """A send or recv that has not been waited for to its end."""
 
-    __slots__ = ("group", "op", "peer", "tag", "work")
+    __slots__ = ("group", "op", "peer", "tag", "thread", "work")
 
     def __init__(self, group: Group, op: str, peer: int | None, tag: int) -> None:
         self.group = group
         self.op = op
         self.peer = peer
         self.tag = tag
+        self.thread = _thread.get_ident()
         self.work: object = None
 
 
@@ -63,8 +58,9 @@ class GroupRegistry:
         self.waits = 0  # Calls of `Work.wait` that have returned.
         self.torch_lock = _thread.allocate_lock()  # Held while the probe reads torch, and as a graph capture begins.
         self.captures = 0  # Of CUDA graphs, under way.
-        self.captured_at = 0  # When the latest ended, in ns on the recorder's clock.
-        self.graphs = False  # Whether one has ever begun.
+        self.calls_before_capture: int | None = None
+        self.captured_at = 0  # When the latest that held communication ended, in ns on the recorder's clock.
+        self.graphs = False  # Whether one has held communication.
 
     def begin(self, name: str, members: Sequence[int], backends: Sequence[str], purpose: str) -> Group:
         # Older torch gives all the parts of one `split_group` the same name, so the lowest member counts too.
@@ -86,9 +82,12 @@ class GroupRegistry:
         self.events += 1
 
     def post(self, work: Any, name: str, op: str, group_peer: int | None, tag: int) -> None:
+        """Counts a send or recv, and follows its `work` to the end if that is given."""
         group = self.current.get(name)
         self.talkers.add(_thread.get_ident())
         self.events += 1
+        if group is not None:
+            group.posted += 1
         if group is not None and work is not None:
             key = id(work)
             transfer = Transfer(group, op, None if group_peer is None else group.members[group_peer], tag)

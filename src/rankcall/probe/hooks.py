@@ -11,8 +11,7 @@ import os
 import time
 from typing import Any, Callable
 
-from . import state, training
-from .backends import NCCL_RECORDED_FROM, backends_of, version_of
+from . import backends, state, training
 from .groups import Group, GroupRegistry, registry
 from .session import current
 
@@ -23,19 +22,18 @@ def install(torch: Any) -> None:
     if not torch.distributed.is_available():
         return
     os.register_at_fork(after_in_child=lambda: GroupRegistry.__init__(registry))
-    if NCCL_RECORDED_FROM <= version_of(torch) < (2, 8):  # The recorder used to be off by default.
-        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"))
     c10d = torch.distributed.distributed_c10d
     wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
-        (c10d, "_new_process_group_helper", functools.partial(_forming, c10d)),
-        (c10d, "_update_default_pg", _parting),
+        (c10d, "_new_process_group_helper", functools.partial(_forming, torch)),
+        (c10d, "_update_default_pg", functools.partial(_parting, c10d)),
         (c10d.Work, "wait", _waiting),
         (c10d.ProcessGroup, "send", functools.partial(_posting, "send")),
         (c10d.ProcessGroup, "recv", functools.partial(_posting, "recv")),
         (c10d.ProcessGroup, "recv_anysource", functools.partial(_posting, "recv_anysource")),
-        (torch.cuda.CUDAGraph, "capture_begin", _beginning_capture),
-        (torch.cuda.CUDAGraph, "capture_end", _ending_capture),
     ]
+    for graph in filter(None, [torch.cuda.CUDAGraph, getattr(getattr(torch, "accelerator", None), "Graph", None)]):
+        wrappers.append((graph, "capture_begin", functools.partial(_beginning_capture, c10d)))
+        wrappers.append((graph, "capture_end", functools.partial(_ending_capture, c10d)))
     for owner, name, wrap in wrappers:
         state.contained(_replace, torch, owner, name, wrap)
     replace, hide = functools.partial(_replace, torch), functools.partial(_hide_from_compiler, torch)
@@ -62,14 +60,15 @@ def _hide_from_compiler(torch: Any, code: object) -> None:
             frames.skip_code(code)
 
 
-def _forming(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(original)
+def _forming(torch: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    signature, c10d = inspect.signature(original), torch.distributed.distributed_c10d
 
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(*arguments, **keywords)
         begun: list[Group] = []
         if os.environ.get("RANKCALL_PROBE_TIMEOUT"):  # The user's collective_timeout.
             call.arguments["timeout"] = datetime.timedelta(seconds=float(os.environ["RANKCALL_PROBE_TIMEOUT"]))
+        state.contained(backends.turn_recorder_on, torch)
         state.contained(_begin, c10d, call.arguments, begun)
         result = original(*call.args, **call.kwargs)
         state.contained(_formed, c10d, call.arguments, begun)
@@ -87,8 +86,9 @@ def _begin(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
     if not registry.foreign and state.process.rank in members:
         name, purpose = str(given["group_name"]), given.get("group_desc") or ""
         floors = session.floors()
-        begun.append(registry.begin(name, members, backends_of(c10d, given["backend"]), purpose))
+        begun.append(registry.begin(name, members, backends.named_in(c10d, given["backend"]), purpose))
         begun[0].floors = floors
+        begun[0].timeout = given["timeout"].total_seconds() if given.get("timeout") else 0
 
 
 def _formed(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
@@ -96,15 +96,21 @@ def _formed(c10d: Any, given: dict[str, Any], begun: list[Group]) -> None:
         registry.formed(str(given["group_name"]), begun[0] if begun else None, set(c10d._world.pg_names.values()))
 
 
-def _parting(original: Callable[..., Any]) -> Callable[..., Any]:
+def _parting(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     """Lets Gloo's threads finish as `destroy_process_group` drops the default group.
 
     One needs the GIL to free its last collective's tensors. If DDP's reducer is freed first, it joins that thread while
     it holds the GIL, and a job that has trained never ends. A busy host makes that race likely.
     """
 
+    def note_counts() -> None:
+        for process_group, name in list(c10d._world.pg_names.items()):
+            if name in registry.current:
+                registry.current[name].last_counts = backends.sequence_numbers(process_group)
+
     def wrapper(group: Any) -> Any:
         if group is None:
+            state.contained(note_counts)
             time.sleep(PARTING)
         return original(group)
 
@@ -133,28 +139,50 @@ def _posting(op: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _post(work: object, group: Any, op: str, given: list[Any]) -> None:
-    if len(given) < 2 or not given[0] or given[0][0].is_cuda:  # NCCL's recorder has entries for these.
+    if len(given) < 2 or not given[0]:
         return
+    work = None if given[0][0].is_cuda else work  # NCCL's entries tell when these end.
     peer = None if op == "recv_anysource" else given[1]
     registry.post(work, getattr(group, "group_name", ""), op.partition("_")[0], peer, given[-1])
 
 
-def _beginning_capture(original: Callable[..., Any]) -> Callable[..., Any]:
+def _calls_made(c10d: Any) -> int | None:
+    """How many calls this rank has made in all, or None if one of its backends does not count them."""
+    counts = {name: backends.sequence_numbers(group) for group, name in list(c10d._world.pg_names.items())}
+    groups = [registry.current[name] for name in counts if name in registry.current]
+    if any(backend not in counts[group.name] for group in groups for backend in group.backends):
+        return None
+    return sum(sum(numbers.values()) for numbers in counts.values()) + sum(group.posted for group in groups)
+
+
+def _beginning_capture(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    def note() -> None:
+        registry.calls_before_capture = _calls_made(c10d)
+
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         with registry.torch_lock:  # Reading NCCL's entries queries CUDA events, which would spoil a capture.
             registry.captures += 1
-            registry.graphs = True
-        return original(*arguments, **keywords)
+        registry.calls_before_capture = None
+        state.contained(note)
+        try:
+            return original(*arguments, **keywords)
+        except BaseException:
+            registry.captures -= 1
+            raise
 
     return wrapper
 
 
-def _ending_capture(original: Callable[..., Any]) -> Callable[..., Any]:
+def _ending_capture(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    def note() -> None:
+        if registry.calls_before_capture is None or registry.calls_before_capture != _calls_made(c10d):
+            registry.graphs, registry.captured_at = True, time.time_ns()
+
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         try:
             return original(*arguments, **keywords)
         finally:
-            registry.captured_at = time.time_ns()
+            state.contained(note)
             registry.captures = max(0, registry.captures - 1)
 
     return wrapper

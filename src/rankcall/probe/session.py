@@ -11,7 +11,7 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Iterator
 
-from . import model_state, stacks, state, threads, training
+from . import backends, group_views, model_state, stacks, state, threads, training
 from .exits import Exits
 from .link import Link
 
@@ -21,10 +21,9 @@ if TYPE_CHECKING:
 
 PERIOD = 0.2  # Mean seconds between samples.
 QUIET_SAMPLES = 4  # While nothing changes, only one sample in so many is sent.
-SETTLED = 0.2  # An entry's `retired` lags the counters, so only entries read this long after a move are reused.
+MAX_DUMPS = 12  # Kept of each process under --keep_dumps: the latest.
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
 _GOLDEN = 0.6180339887  # Spreads the samples, so that they cannot keep step with the job, and leaves `random` alone.
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _OWN_SIGNALS = {state.STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
@@ -37,15 +36,16 @@ class Session:
         self.abort: AbortHook | None = None
         self.thread = 0
         self.over = False
-        self.progress: object = None
         self.moves = self.samples = self.waits = 0
         self.seen: list[object] = []  # Where the samples since the last pulse found the main thread.
         self.moved_at = time.monotonic()
-        self.cached: tuple[int, Any] = (-1, None)
+        self.dumps: list[str] = []
         self.told: set[str] = set()
         self.environment: object = None  # As last sent.
         self.failed = False
         self.exits = Exits(process)
+        with contextlib.suppress(OSError):
+            stacks.started_in = stacks.started_in or os.getcwd()
 
     # Called in the rank's own threads.
 
@@ -83,7 +83,18 @@ class Session:
 
     def failing(self, error: BaseException) -> None:
         self.failed = True
-        self._send("view", **self.exits.failure(error), **self._view(last=True))
+        view = self._view()
+        with contextlib.suppress(Exception):  # The stack has unwound, so the module is in the exception's frames.
+            view["module"] = model_state.running_module(stacks.frames_of(error))
+        self._send("view", **self.exits.failure(error), **view)
+
+    def exiting(self, status: object, frame: FrameType) -> None:
+        self.exits.note(status, frame)
+
+    def _script_ended(self) -> None:
+        error = None if self.failed or self.over else self.exits.fatal()
+        if error is not None:
+            self.failing(error)
 
     def complain(self, error: Exception) -> None:
         with contextlib.suppress(Exception):
@@ -105,7 +116,7 @@ class Session:
             return
         # Unknown to `threading`, so that the script neither counts nor joins it.
         self.thread = _thread.start_new_thread(state.contained, (self._run,))
-        self.exits.install()
+        self.exits.install(self._script_ended)
         state.answer_for_stacks(all_threads=True)
 
     def leaving(self) -> None:
@@ -115,21 +126,26 @@ class Session:
             self._check_accelerate()
             self._send_samples(training.flush(self.failed))
             if not self.failed:
-                self._send("view", **self._view(last=True), leaving=True, **self.exits.manner())
+                self._send("view", **{**self._view(at_exit=True), **self.exits.manner()}, leaving=True)
         finally:
             with self._reading():  # A thread that is inside torch's C++ as Python shuts down aborts the process.
                 self.over = True
             self.release_abort()
 
     def _aborting(self, thread: str) -> None:
-        if self.over or not ("gloo" in thread or "nccl" in thread):  # Any other abort may be of a broken heap.
+        from .abort import uncaught_message
+
+        backend = next((backend for backend in backends.ALL if backend.name in thread), None)
+        if self.over or backend is None:  # Any other abort may be of a broken heap.
             return
-        view = self._view(last=True)
-        words = f"SIGABRT came from the thread {thread}"
-        if "nccl" in thread and self.recorder is not None and self.recorder.overdue:
-            words += f", after an NCCL collective timeout of {self.recorder.overdue / 1000:g} s"
-        self._send("view", **view, last_words=[words])
-        if "gloo" in thread:
+        reason = ""
+        with contextlib.suppress(OSError, AttributeError):  # Only libstdc++ is asked.
+            reason = uncaught_message()[: stacks.LONGEST_MESSAGE]
+        view = self._view()
+        timeout = max((group.get("overdue", 0) for group in view.get("groups", ())), default=0)
+        abort = {"backend": backend.name, "thread": thread, "overrun": thread == backend.aborts_in, "reason": reason}
+        self._send("view", **view, abort={**abort, "timeout": timeout if backend.on_gpus else 0})
+        if backend.aborts_in:
             time.sleep(LINGER)
 
     # The probe's own thread.
@@ -147,40 +163,42 @@ class Session:
                 news = (self.moves, waiting, training.steps())
                 if news != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
                     said = news
-                    self._pulse(waiting)
+                    self._send_progress(waiting)
                 if asked is not None and not self.over:
-                    self._send("view", answers=asked, **self._view(last=False), cost=time.thread_time())
+                    self._send("view", answers=asked, **self._view(), cost=time.thread_time())
             except Exception as error:
                 self.complain(error)
 
-    def _pulse(self, waiting: bool) -> None:
+    def _send_progress(self, waiting: bool) -> None:
         counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits, "steps": training.steps()}
         seen, self.seen = self.seen, []
         self._send("progress", timeout=0, waiting=waiting, cost=time.thread_time(), seen=seen, **counts)
         self._check_accelerate()
 
     def _sample(self) -> bool:
-        talkers, unfinished, queued = {self.process.main}, False, False
+        """Notes any move, and says whether the rank waits for others."""
+        talkers, unfinished, queued, blind = {self.process.main}, False, False, False
         with self._reading() as recorder:
             if recorder is not None:
                 self._notice_moves(recorder)
                 talkers |= recorder.registry.talkers
-                unfinished, queued = bool(recorder.unfinished("gloo")), bool(recorder.unfinished("nccl"))
-                unfinished = unfinished or bool(recorder.unrecorded)
-        blocked = queued or threads.is_waiting(talkers, unfinished)
+                unfinished, blind = recorder.unfinished(on_gpus=False), bool(recorder.blind)
+                queued = recorder.unfinished(on_gpus=True) or recorder.hides_a_call(time.monotonic() - self.moved_at)
+        blocked = queued or threads.is_waiting(talkers, unfinished or blind)
         self.samples += 1
         self.waits += blocked
         if training.steps():
             self.seen.append((blocked, stacks.lines_by_file(sys._current_frames().get(self.process.main))))
-        return blocked or (unfinished and self.recorder is not None and not self.recorder.unrecorded)
+        return blocked or unfinished
 
     def _notice_moves(self, recorder: Recorder) -> None:
-        recorder.discover()
-        for reason in recorder.unrecorded.values():
+        moved = recorder.has_moved()
+        if recorder.blind:
+            moved = threads.entered_a_call({self.process.main, *recorder.registry.talkers}) or moved
+        for reason in recorder.blind.values():
             self._tell("unrecorded", reason)
-        progress = (recorder.progress(), recorder.registry.events)
-        if progress != self.progress:
-            self.progress, self.moves, self.moved_at = progress, self.moves + 1, time.monotonic()
+        if moved:
+            self.moves, self.moved_at = self.moves + 1, time.monotonic()
 
     def _check_accelerate(self) -> None:
         theirs = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
@@ -201,38 +219,61 @@ class Session:
         finally:
             recorder.registry.torch_lock.release()
 
-    def _view(self, last: bool) -> dict[str, Any]:
-        view: dict[str, Any] = {"interfaces": {name: os.environ[name] for name in _INTERFACES if name in os.environ}}
+    def _view(self, at_exit: bool = False) -> dict[str, Any]:
+        names = (backend.interface_variable for backend in backends.ALL)
+        view: dict[str, Any] = {"interfaces": {name: os.environ[name] for name in names if name in os.environ}}
         talkers: set[int] = set()
-        transfers: dict[int, list[int]] = {}
         try:
+            reading = None
             with self._reading() as recorder:
                 view["stale"] = recorder is None and self.recorder is not None
                 if recorder is not None:
-                    view["groups"], transfers = recorder.groups(self._entries(recorder, last))
+                    if at_exit:
+                        recorder.check_sight(moves=1)
+                    self._notice_moves(recorder)
+                    reading = recorder.read(self._frames(), self.process.main, self.world)
                     view["graphs"], talkers = recorder.registry.graphs, recorder.registry.talkers
+            if reading is not None:
+                view["dump"] = self._keep(reading)
+                view["groups"] = group_views.views(reading)
         except Exception as error:  # A torch whose recorder we misread still has its stacks.
             self.complain(error)
-        frames = sys._current_frames()
-        frames.pop(self.thread, None)
-        on_gloo = {group["backend"] for group in view.get("groups", ())} == {"gloo"}
-        view["threads"] = threads.thread_views(frames, self.process.main, talkers, transfers, on_gloo)
+        groups, frames = view.get("groups", ()), self._frames()
+        calls = ((call, [at, index]) for at, group in enumerate(groups) for index, call in enumerate(group["calls"]))
+        transfers = {call.pop("work"): place for call, place in calls if "work" in call}
+        on_cpus = bool(groups) and all(backends.of(group["backend"]).wraps_transfers for group in groups)
+        view["threads"] = threads.thread_views(frames, self.process.main, talkers, transfers, on_cpus)
         state.contained(self._read_main_thread, stacks.chain(frames.get(self.process.main)), view)
         return {**view, "moves": self.moves, "label": self.process.labels.get(self.process.main, "")}
 
-    def _entries(self, recorder: Recorder, last: bool) -> Any:
-        self._notice_moves(recorder)
-        moves, recorded = self.cached
-        if moves != self.moves or last:
-            recorded = recorder.read(last)
-            settled = time.monotonic() - self.moved_at >= SETTLED and not recorder.registry.captures
-            self.cached = (self.moves, recorded) if settled else (-1, None)
-        return recorded
+    def _frames(self) -> dict[int, FrameType]:
+        return {thread: frame for thread, frame in sys._current_frames().items() if thread != self.thread}
+
+    def _keep(self, reading: dict[str, Any]) -> str:
+        """Under --keep_dumps, stores a reading in the run folder, and returns the file's name."""
+        folder = os.environ.get("RANKCALL_PROBE_DUMPS")
+        if not folder:
+            return ""
+        import gzip
+        import json
+
+        name = f"rank{self.process.rank}-{reading['at']}.json.gz"
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            with open(os.path.join(folder, name), "wb") as file:
+                file.write(gzip.compress(json.dumps(reading, default=str).encode(), compresslevel=1))
+            self.dumps.append(name)
+            if len(self.dumps) > MAX_DUMPS:
+                os.unlink(os.path.join(folder, self.dumps.pop(0)))
+        except OSError as error:
+            self.complain(error)
+        return name
 
     def _read_main_thread(self, frames: list[FrameType], view: dict[str, Any]) -> None:
-        handled = threads.handled_error(self.process.main)
-        notes = [self.exits.dead_thread, f"It is handling {stacks.headline(handled)[:200]}" if handled else ""]
-        view.update(notes=list(filter(None, notes)), lock=stacks.awaited_lock(frames), **stacks.trainer_state(frames))
+        handled = threads.handled_error(self.process.main) or self.exits.uncaught()
+        view["handling"] = stacks.describe_error(handled) if handled else None
+        view["notes"] = [self.exits.dead_thread] if self.exits.dead_thread else []
+        view.update(lock=stacks.awaited_lock(frames), **stacks.trainer_state(frames))
         with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
             view["model"] = stacks.wrapped_model(frames)
         with contextlib.suppress(Exception):  # It asks torch's private names.
@@ -264,7 +305,7 @@ class Session:
     def _send_environment(self, link: Link) -> None:
         """Goes before any text of the script's, so that the agent can hide a secret that the script has set."""
         with contextlib.suppress(Exception):  # Another thread may be changing them.
-            now = {"variables": dict(os.environ), "arguments": [str(word) for word in sys.argv]}
+            now: dict[str, Any] = {"variables": dict(os.environ), "arguments": [str(word) for word in sys.argv]}
             if now != self.environment:
                 self.environment = now
                 link.send("environment", **now)

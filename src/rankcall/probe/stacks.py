@@ -12,9 +12,9 @@ from typing import Any, Iterable, Iterator, Sequence
 DEEPEST = 48  # Frames kept of one stack.
 INNERMOST = 8  # Of which this many are kept whatever they are.
 LONGEST_MESSAGE = 4000
+DESTROY = "destroy_process_group"
 
 _HERE = os.path.dirname(__file__) + os.sep
-_STARTED_IN = os.getcwd()
 _LIBRARY = re.compile(r"/(?:site|dist)-packages/([^/]+)|/lib(?:64)?/python\d[\d.]*t?/(?!(?:site|dist)-)|^<frozen")
 _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
@@ -31,9 +31,18 @@ _PHASES = {
     **dict.fromkeys(["_save_checkpoint", "save_model", "push_to_hub"], "saving"),
     "train": "training",
 }
-_COMMUNICATION = frozenset(["dist", "distributed", "barrier", "all_reduce", "all_gather", "broadcast", "accelerator"])
+# The functions that issue one collective, which is named as the recorder would name it.
+_COLLECTIVES = {
+    **{name: name for name in ("all_reduce", "broadcast", "reduce", "gather", "scatter", "barrier", DESTROY)},
+    **dict.fromkeys(["all_gather", "all_gather_into_tensor", "all_gather_single"], "all_gather"),
+    **dict.fromkeys(["reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"], "reduce_scatter"),
+    **dict.fromkeys(["all_to_all", "all_to_all_single"], "all_to_all"),
+    "_verify_param_shape_across_processes": "all_gather",
+}
 # Libraries that take a lock by polling, and the attribute that holds its path.
 _LOCKS = {"/filelock/": "lock_file", "/torch/utils/file_baton.py": "lock_file_path"}
+
+started_in = ""  # The working folder, before the script can change it.
 
 
 def chain(frame: FrameType | None) -> list[FrameType]:
@@ -49,12 +58,15 @@ def describe(frames: Iterable[FrameType]) -> list[dict[str, Any]]:
     return shorten([(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames])
 
 
-def shorten(stack: Sequence[tuple[str, int, str]]) -> list[dict[str, Any]]:
-    """Keeps the innermost frames, the user's own, and those through which a library was entered."""
+def shorten(stack: Sequence[tuple[str, int, str]], folder: str | None = None) -> list[dict[str, Any]]:
+    """Keeps the innermost frames, the user's own, and those through which a library was entered.
+
+    A relative path is taken to be in `folder`, by default the one in which this process started.
+    """
     stack = [place for place in stack if not place[0].startswith(_HERE)]
     owners = [_owner(file) for file, _, _ in stack]
     kept = [
-        {"file": _absolute(file), "line": line, "function": function}
+        {"file": _absolute(file, started_in if folder is None else folder), "line": line, "function": function}
         for depth, (file, line, function) in enumerate(stack)
         if depth < INNERMOST
         or owners[depth] is None
@@ -63,6 +75,16 @@ def shorten(stack: Sequence[tuple[str, int, str]]) -> list[dict[str, Any]]:
         or file.endswith(_DDP)
     ]
     return kept[:DEEPEST]
+
+
+def outline(stack: Sequence[tuple[str, int, str]], folder: str) -> list[dict[str, Any]]:
+    """Just enough of a stack to name a call and its line: up to the user's second frame, without a library's middle."""
+    frames = shorten(stack, folder)
+    own = [depth for depth, frame in enumerate(frames) if is_own(frame["file"])]
+    if not own:
+        return frames
+    near = {*range(own[0] - 3, own[0]), *own[:2]}
+    return [frame for depth, frame in enumerate(frames) if depth in near or frame["file"].endswith(_WAITS)]
 
 
 def _owner(file: str) -> str | None:
@@ -75,11 +97,20 @@ def lines_by_file(frame: FrameType | None) -> list[tuple[str, int]]:
     innermost: dict[str, FrameType] = {}
     for each in chain(frame):
         innermost.setdefault(each.f_code.co_filename, each)
-    return [(_absolute(file), each.f_lineno or 0) for file, each in innermost.items() if not file.startswith(_HERE)]
+    return [
+        (_absolute(file, started_in), each.f_lineno or 0)
+        for file, each in innermost.items()
+        if not file.startswith(_HERE)
+    ]
 
 
-def _absolute(file: str) -> str:
-    return file if file.startswith("<") else os.path.join(_STARTED_IN, file)
+def is_own(file: str) -> bool:
+    """Whether a file is the script's or one of its modules, and no library's."""
+    return _owner(file) is None and not file.startswith(_HERE)
+
+
+def _absolute(file: str, folder: str) -> str:
+    return file if file.startswith("<") else os.path.join(folder, file)
 
 
 def is_our_wait(frame: FrameType) -> bool:
@@ -106,9 +137,18 @@ def is_idle_worker(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_worker" and frame.f_code.co_filename.endswith("concurrent/futures/thread.py")
 
 
-def mentions_communication(frames: Iterable[FrameType]) -> bool:
-    own = (frame.f_code for frame in frames if _owner(frame.f_code.co_filename) is None)
-    return any(_COMMUNICATION.intersection(code.co_names) for code in own)
+def group_call(innermost: FrameType) -> tuple[str, FrameType | None]:
+    """The collective, or the end of a group, that a thread is inside, and the frame that holds the group."""
+    frame = innermost.f_back if is_our_wait(innermost) and innermost.f_back else innermost
+    if frame.f_code.co_filename.endswith(_WAITS) and frame.f_code.co_name in _COLLECTIVES:
+        return _COLLECTIVES[frame.f_code.co_name], frame
+    outermost = outermost_call(innermost)
+    return (DESTROY, outermost) if outermost is not None and outermost.f_code.co_name == DESTROY else ("", None)
+
+
+def outermost_call(innermost: FrameType) -> FrameType | None:
+    """The frame of the function through which a thread has entered torch.distributed."""
+    return next(_within(reversed(chain(innermost)), _C10D), None)
 
 
 def _within(frames: Iterable[FrameType], ending: str) -> Iterator[FrameType]:

@@ -11,13 +11,13 @@ import faulthandler
 import os
 import sys
 
-from . import state
+from . import builtin, children, state
 from .state import contained
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, ModuleType, TracebackType
-    from typing import Any
+    from typing import Any, Callable
 
     from .session import Session
 
@@ -33,13 +33,21 @@ def _at_exit() -> None:
         contained(state.process.session.leaving)
 
 
-def _is_uncaught() -> bool:
-    """Whether Python itself has called the hook. Some libraries call it to print an exception, and carry on."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back is not None:
+def _exit(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if state.process.session is not None and len(arguments) <= 1 and not keywords:
+        contained(state.process.session.exiting, arguments[0] if arguments else None, sys._getframe(2))
+    return original(*arguments, **keywords)
+
+
+def _is_last_word() -> bool:
+    """Whether the process will now fail: Python has called our hook, at most through torch's.
+
+    Some libraries call the hook to print an exception and carry on, and a hook of the script's may yet exit with 0.
+    """
+    frame: FrameType | None = sys._getframe(2) if sys._getframe(1).f_back else None
+    while frame is not None and frame.f_code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
         frame = frame.f_back
-    running = frame.f_code.co_name in ("<module>", "_run_module_as_main")
-    return not running and _thread.get_ident() == state.process.main and not sys.flags.inspect
+    return frame is None and _thread.get_ident() == state.process.main and not sys.flags.inspect
 
 
 def _hook_exceptions() -> None:
@@ -47,7 +55,7 @@ def _hook_exceptions() -> None:
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         earlier(kind, error, traceback)
-        if (state.process.rank is not None or state.process.session is not None) and _is_uncaught():
+        if (state.process.rank is not None or state.process.session is not None) and _is_last_word():
             contained(lambda: _session().failing(error))
 
     sys.excepthook = excepthook
@@ -95,13 +103,16 @@ def _hook_torch(torch: ModuleType) -> None:
 
 
 def start() -> None:
+    children.restore_environment()
     if not os.path.isdir(state.FOLDER):  # The job has ended, and this process descends from one that outlived it.
         return
     sys.meta_path.insert(0, _TorchFinder())
     _hook_exceptions()
     atexit.register(_at_exit)  # The first to be registered runs last, and the script's own may still communicate.
     os.register_at_fork(after_in_child=lambda: contained(state.after_fork))
-    faulthandler.enable = state.enable
+    builtin.wrap(faulthandler, "enable", state.enable)
+    builtin.wrap(sys, "exit", _exit)
+    contained(children.install)
     if state.process.rank is not None:
         contained(state.open_stack_file)
     if "torch" in sys.modules:  # A .pth file has imported it.

@@ -13,6 +13,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any, Callable, Protocol
 
     class Session(Protocol):
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
         def disown(self) -> None: ...
 
         def leaving(self) -> None: ...
+
+        def exiting(self, status: object, frame: FrameType) -> None: ...
 
 
 FOLDER = os.environ.get("RANKCALL_PROBE", "")
@@ -97,7 +100,7 @@ def answer_for_stacks(all_threads: bool) -> None:
         faulthandler.register(STACK_SIGNAL, process.stack_file, all_threads=all_threads)
 
 
-def enable(file: Any = None, *arguments: Any, **keywords: Any) -> None:
+def enable(original: Callable[..., None], file: Any = None, *arguments: Any, **keywords: Any) -> None:
     """Stands for `faulthandler.enable`, which has one file only, and which torchelastic's @record calls."""
     global shown_on_stderr, diverted
     if process.stack_file >= 0 and not diverted and file in (None, 2, sys.stderr, sys.__stderr__):
@@ -107,7 +110,7 @@ def enable(file: Any = None, *arguments: Any, **keywords: Any) -> None:
     diverted = True
     if process.session is not None:
         contained(process.session.release_abort)
-    enable_faulthandler(sys.stderr if file is None else file, *arguments, **keywords)
+    original(sys.stderr if file is None else file, *arguments, **keywords)
 
 
 def after_fork() -> None:

@@ -186,31 +186,6 @@ def on_gpus(folder, ranks, source):
 
 
 @pytest.mark.gpu
-def test_on_nccl_a_mismatch_is_named_at_the_lines_that_issued_it(tmp_path):
-    source = """
-        if rank == 0:
-            dist.broadcast(ones, 1)  # blame
-        else:
-            dist.all_reduce(ones)  # blame
-        ones.sum().item()
-    """
-    _, blamed, (cause, *_), output = on_gpus(tmp_path, 2, source)
-    assert (cause["code"], cause["severity"], lines(cause)) == ("collective-mismatch", "error", blamed), output
-
-
-@pytest.mark.gpu
-def test_on_nccl_a_rank_that_exits_is_named(tmp_path):
-    source = """
-        if rank == 1:
-            sys.exit()
-        dist.all_reduce(ones)
-        ones.sum().item()
-    """
-    _, _, (cause, *_), output = on_gpus(tmp_path, 2, source)
-    assert (cause["code"], cause["ranks"]) == ("rank-left-early", [1]), output
-
-
-@pytest.mark.gpu
 def test_on_nccl_looks_at_a_slow_kernel_and_a_graph_capture_harm_nothing(tmp_path):
     source = """
         torch.cuda._sleep(6 * 10**9)

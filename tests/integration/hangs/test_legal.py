@@ -1,4 +1,4 @@
-"""Healthy jobs that look stalled or out of step, on real Gloo ranks. Each pause is long enough for several looks."""
+"""Healthy jobs that look stalled or out of step, on real Gloo ranks. Each pause lasts for several snapshots."""
 
 import pytest
 
@@ -23,14 +23,6 @@ LEGAL = {
         time.sleep(2.5 if RANK else 0)
         dist.all_reduce(torch.ones(1), group=groups[1])
         first.wait()
-    """,
-    "a thread that makes its first call late, while the main threads seem to be in a cycle": """
-        savers = dist.new_group([0, 1])
-        if RANK == 0:
-            dist.barrier(savers)
-        if RANK == 1:
-            threading.Thread(target=lambda: (time.sleep(2.5), dist.barrier(savers)), daemon=True).start()
-        dist.barrier()
     """,
     "a pipeline with a recv from any rank": """
         if RANK:

@@ -102,9 +102,10 @@ MISMATCHES = {
         [0],
         "rank 0 in new_group",
     ),
-    "a cycle through DDP's backward, beside a thread that never communicates": (
+    "a cycle through DDP's backward, beside a progress bar's thread": (
         """
-        threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
+        import tqdm
+        bar = tqdm.tqdm(total=1)
         model = DDP(torch.nn.Linear(2, 2))
         if RANK == 1:
             dist.recv(torch.ones(1), 0)  # blame

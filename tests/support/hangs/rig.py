@@ -24,6 +24,8 @@ from rankcall.model.failures import Ending
 from rankcall.model.ranks import JobSnapshot
 from rankcall.model.request import Options, Policy
 
+from support.hangs import playback
+
 PRELUDE = """\
 import os, sys, time, threading, queue, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -61,10 +63,14 @@ def ending_of(status):
 
 
 @functools.cache
-def zygote():
-    env = {**os.environ, "PYTHONPATH": BOOT, "RANKCALL_PROBE": tempfile.gettempdir(), "OMP_NUM_THREADS": "1"}
+def zygote(recorded=False):
+    path = os.pathsep.join([BOOT, *[str(playback.FAKE_TORCH)] * recorded])
+    env = {**os.environ, "PYTHONPATH": path, "RANKCALL_PROBE": tempfile.gettempdir(), "OMP_NUM_THREADS": "1"}
     env["GLOO_SOCKET_IFNAME"] = "lo"
-    command = [sys.executable, str(Path(__file__).with_name("zygote.py"))]
+    command = [
+        sys.executable if recorded else os.environ.get("RANKCALL_TEST_PYTHON", sys.executable),
+        str(Path(__file__).with_name("zygote.py")),
+    ]
     process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(process.stdin.close)
     assert process.stdout.readline() == "ready\n"
@@ -78,6 +84,7 @@ class Outcome:
     script: Path
     findings: list = field(default_factory=list)
     snapshot: JobSnapshot | None = None
+    snapshots: int = 0
     endings: dict = field(default_factory=dict)
     pids: dict = field(default_factory=dict)
     samples: list = field(default_factory=list)  # Of the training checks.
@@ -107,21 +114,26 @@ class Outcome:
         return {place.line for place in finding.locations if place.file == str(self.script)}
 
 
-def run(folder, source, world=3, until=None, env=None, collective_timeout=None, joined=True, **policy):
-    """Runs until the ranks have ended, an error is found, or `until(outcome)` holds."""
+def run(folder, source, world=3, until=None, env=None, collective_timeout=None, joined=True, recorded=False, **policy):
+    """Runs until the ranks have ended, an error is found, or `until(outcome)` holds.
+
+    With `recorded`, the ranks have the torch of `playback`.
+    """
     script = folder / "job.py"
-    script.write_text(PRELUDE + ("join()\n" if joined else "") + textwrap.dedent(source))
+    script.with_name("log").write_text("")
+    script.write_text((playback.PRELUDE if recorded else PRELUDE + "join()\n" * joined) + textwrap.dedent(source))
     options = Options(policy=Policy(**policy), collective_timeout=collective_timeout)
-    return asyncio.run(_run(Outcome(script), world, options, until or (lambda _: False), env or {}))
+    return asyncio.run(_run(Outcome(script), world, options, until or (lambda _: False), env or {}, recorded))
 
 
-async def _run(outcome, world, options, until, variables):
-    process, news = zygote()
+async def _run(outcome, world, options, until, variables, recorded):
+    process, news = zygote(recorded)
     listener = Listener()
     hub = ProbeHub("here", options, listener)
     await hub.open()
     for rank in range(world):
         env = hub.environment({"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world), **variables})
+        env.pop("PYTHONPATH")  # The zygote has loaded the probe.
         order = {"env": env, "script": str(outcome.script), "log": str(outcome.script.with_name("log"))}
         print(json.dumps(order), file=process.stdin, flush=True)
     ranks = {}
@@ -165,6 +177,7 @@ async def _run(outcome, world, options, until, variables):
 async def _watch(outcome, hub, listener, world, watchdog, until):
     async def snapshot():
         outcome.snapshot = JobSnapshot(world=world, ranks=await hub.snapshot())
+        outcome.snapshots += 1
         return outcome.snapshot
 
     while not outcome.cause and not until(outcome):
@@ -176,7 +189,7 @@ async def _watch(outcome, hub, listener, world, watchdog, until):
                 await asyncio.sleep(0.25)
             outcome.findings.append(cause)
         elif len(outcome.endings) == world:
-            outcome.findings += watchdog.judge(await snapshot(), time.monotonic())
+            outcome.findings += watchdog.finish(await snapshot())
             return
         else:
             watchdog.heard(hub.progress(), time.monotonic())

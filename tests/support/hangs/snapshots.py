@@ -23,8 +23,8 @@ def rank(number, world, op=None, issued=9, at=10, size=4, **facts):
 
 
 def job(*views, **more):
-    """The pulses and the snapshot of these ranks."""
-    pulses = [
+    """The progress and the snapshot of these ranks."""
+    progress = [
         Progress(
             view.rank,
             view.moves,
@@ -34,7 +34,7 @@ def job(*views, **more):
         )
         for view in views
     ]
-    return pulses, JobSnapshot(world=more.pop("world", len(views)), ranks=views, **more)
+    return progress, JobSnapshot(world=more.pop("world", len(views)), ranks=views, **more)
 
 
 def _queued(group):

@@ -138,7 +138,7 @@ def test_a_wedged_rank_that_nobody_waits_for_is_told_once_and_only_after_the_oth
     assert times(said) == told and not any(finding.is_error for _, finding in said)
 
 
-def test_a_job_that_waits_two_seconds_at_every_step_is_rarely_snapshot_at():
+def test_a_job_that_waits_two_seconds_at_every_step_rarely_gets_a_snapshot():
     watchdog, looks = Watchdog(Policy()), 0
     for tick in range(6000):
         step, now = tick // 25, tick / 10
@@ -147,7 +147,7 @@ def test_a_job_that_waits_two_seconds_at_every_step_is_rarely_snapshot_at():
         if watchdog.wants_snapshot(now):
             looks += 1
             assert watchdog.judge(snapshot, now) == []
-    assert looks <= 11
+    assert looks <= 12
 
 
 def paced(shares, seconds, moves_every=0.2):

@@ -29,6 +29,7 @@ from rankcall.model.request import Options
 from rankcall.model.training import Sample
 
 BOOT = str(Path(__file__).parents[2] / "probe" / "boot")
+DUMPS = "dumps"  # The subfolder that --keep_dumps fills.
 PRINTING_TIME = 0.1  # torch holds back a traceback until our hook has returned.
 UPKEEP_PERIOD = 0.5
 SWEEP_EVERY = 20  # Periods.
@@ -49,7 +50,9 @@ class ProbeListener(RankListener, Protocol):
 class ProbeHub:
     """Serves one attempt or, under `watch`, each attempt of the other launcher in turn."""
 
-    def __init__(self, host: str, options: Options, listener: ProbeListener) -> None:
+    def __init__(self, host: str, options: Options, listener: ProbeListener, own_folder: Path | None = None) -> None:
+        """`own_folder` is this node's part of the run folder."""
+        self._own_folder = own_folder
         self.host = host
         self.options = options
         self.listener = listener
@@ -93,8 +96,11 @@ class ProbeHub:
         self._redactor.hide(env)
         if not self._server.is_open:
             return dict(env)
-        path = env.get("PYTHONPATH")  # An empty entry would stand for the working folder.
-        ours = {"PYTHONPATH": BOOT + os.pathsep + path if path else BOOT, "RANKCALL_PROBE": str(self.folder)}
+        # An empty entry would stand for the working folder, so our folder twice stands for an empty variable.
+        path = BOOT + os.pathsep + (env["PYTHONPATH"] or BOOT) if "PYTHONPATH" in env else BOOT
+        ours = {"PYTHONPATH": path, "RANKCALL_PROBE": str(self.folder)}
+        if self.options.keep_dumps and self._own_folder:
+            ours["RANKCALL_PROBE_DUMPS"] = str(self._own_folder / DUMPS)
         if self.options.collective_timeout:
             ours["RANKCALL_PROBE_TIMEOUT"] = str(self.options.collective_timeout)
         if self.options.policy.ignore:
@@ -117,7 +123,7 @@ class ProbeHub:
         return {slot.rank: slot.pid for slot in self._registry.live()}
 
     def progress(self) -> list[Progress]:
-        return [slot.pulse() for slot in self._slots.values()]
+        return [slot.progress() for slot in self._slots.values()]
 
     def samples(self) -> list[Sample]:
         """What the training checks have sent since the last call."""
@@ -140,11 +146,11 @@ class ProbeHub:
             return
         match message:
             case messages.Progress():
-                if peer is slot.peer and message.moves != peer.pulse.moves:
+                if peer is slot.peer and message.moves != peer.progress.moves:
                     slot.moved_at = time.monotonic()
-                if (message.moves, message.waiting) != (peer.pulse.moves, peer.pulse.waiting):
+                if (message.moves, message.waiting) != (peer.progress.moves, peer.progress.waiting):
                     peer.changed_at = time.monotonic()
-                peer.pulse, peer.cost = message, message.cost
+                peer.progress, peer.cost = message, message.cost
                 self.profile.add(slot.rank, message.seen if peer is slot.peer else ())
             case messages.Torch() if "torch" not in self._told:
                 self._told.add("torch")

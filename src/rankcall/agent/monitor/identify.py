@@ -22,6 +22,7 @@ class RankRegistry:
         self.slots: dict[int, Slot] = {}
         self._listener = listener
         self._job = (0, "")  # Under `watch`: the attempt, and the port that its ranks meet on.
+        self._world = 0
 
     def live(self) -> list[Slot]:
         return [slot for slot in self.slots.values() if not slot.ending]
@@ -37,9 +38,12 @@ class RankRegistry:
         roots = {slot.root: slot for slot in self.live()}
         family = [roots[pid] for pid in lineage if pid in roots]  # The ranks that it descends from, the nearest first.
         slot = self.slots.get(hello.rank)
-        if any(other is not slot for other in family):
-            slot = None
-        elif not family and not any(other.adopted for other in self.slots.values()):
+        watching = not any(other.adopted for other in self.slots.values())
+        if family and family[0] is not slot:
+            # Lightning's rank 0 starts the other ranks itself. Any other child is a helper of its rank.
+            is_rank = slot is None and (hello.attempt, hello.port, hello.world) == (*self._job, self._world)
+            slot = self._discover(peer, hello) if watching and is_rank else None
+        elif not family and watching:
             slot = self._discover(peer, hello)
         if slot:
             slot.offer(peer, claims=False)
@@ -55,7 +59,7 @@ class RankRegistry:
             for rank in list(self.slots):
                 if not self.slots.pop(rank).ending:
                     self._listener.rank_vanished(rank)
-        self._job = (hello.attempt, hello.port)
+        self._job, self._world = (hello.attempt, hello.port), hello.world
         root = processes.outermost_with(peer.pid, ["RANK", "LOCAL_RANK"])
         slot = self.slots[hello.rank] = Slot(hello.rank, root, adopted=False)
         self._listener.rank_appeared(hello.rank, hello.world, hello.attempt)

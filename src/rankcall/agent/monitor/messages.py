@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from rankcall.model.calls import Frame, GroupView, ModelShape, ThreadView
 from rankcall.model.failures import Raised
+from rankcall.model.ranks import Abort
 from rankcall.model.training import Sample
 
 LONGEST_LINE = 16 << 20
@@ -101,6 +102,9 @@ class View(Message, frozen=True):
     unused: Sequence[str] = ()
     raised: Raised | None = None
     failure: Failure | None = None
+    handling: Raised | None = None
+    abort: Abort | None = None
+    dump: str = ""
     last_words: Sequence[str] = ()
     leaving: bool = False
     status: int | None = None  # What it will exit with, if that is known.
@@ -124,7 +128,7 @@ class Peer:
         self.rank = -1
         self.thread = Thread(0, 0)
         self.heard_at = time.monotonic()
-        self.pulse = Progress()
+        self.progress = Progress()
         self.changed_at = self.heard_at  # When a pulse last showed a move, or the start or end of a wait.
         self.cost = 0.0
         self.answer = View()

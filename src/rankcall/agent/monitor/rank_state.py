@@ -10,7 +10,7 @@ from rankcall.agent.monitor.messages import Failure, Peer, View
 from rankcall.collect.process import processes
 from rankcall.collect.process.stacks import Dump
 from rankcall.model.calls import Frame
-from rankcall.model.failures import Ending
+from rankcall.model.failures import Ending, Raised
 from rankcall.model.ranks import Activity, Helper, Progress, RankView
 
 SILENT = 2.0  # Seconds without a pulse after which a probe is taken to be kept from running.
@@ -63,7 +63,7 @@ class Slot:
 
     @property
     def waiting(self) -> bool:
-        return bool(self.peer and self.peer.open and self.peer.pulse.waiting and not self.last and not self.ending)
+        return bool(self.peer and self.peer.open and self.peer.progress.waiting and not self.last and not self.ending)
 
     @property
     def silent(self) -> bool:
@@ -97,7 +97,7 @@ class Slot:
         if self.ending or (taken and self.peer is not peer) or (self.claimed and not claims and self._died()):
             return
         if self.peer is not peer:
-            self.earlier_moves += (self.peer.pulse.moves if self.peer else 0) + 1
+            self.earlier_moves += (self.peer.progress.moves if self.peer else 0) + 1
             self.peer, self.claimed, self.crash, self.moved_at = peer, False, None, time.monotonic()
             self.usages.clear()
         if claims and not self.claimed:
@@ -133,11 +133,11 @@ class Slot:
             return Ending(self.last.status or 1)
         return Ending(self.last.status or 0) if self.last and self.last.leaving else Ending()
 
-    def pulse(self) -> Progress:
+    def progress(self) -> Progress:
         stopped = bool(self.usages and self.usages[-1].stopped and not self.ending)
         if self.peer is None:
             return Progress(self.rank, gone=self.ending is not None, stopped=stopped)
-        own, gone = self.peer.pulse, bool(self.ending or (self.has_left and self.peer.pid == self.root))
+        own, gone = self.peer.progress, bool(self.ending or (self.has_left and self.peer.pid == self.root))
         waited = round(time.monotonic() - self.peer.changed_at, 1) if self.waiting else 0
         moves = self.earlier_moves + own.moves
         wedged = self.is_wedged()
@@ -149,7 +149,7 @@ class Slot:
         answer = self.peer.answer if self.peer else View()
         told = self.last or (answer if answer.answers == asked else None)
         # A process that was killed, or that holds the GIL, says nothing; what it said before holds unless it has moved.
-        unmoved = self.peer is not None and answer.answers > 0 and answer.moves == self.peer.pulse.moves
+        unmoved = self.peer is not None and answer.answers > 0 and answer.moves == self.peer.progress.moves
         known = told or (answer if unmoved else View(interfaces=answer.interfaces))
         failure = known.failure or Failure(known.label, known.model, known.phase, known.step)
         groups = [structs.replace(group, life=f"{self.generation}.{group.life}") for group in known.groups]
@@ -161,14 +161,17 @@ class Slot:
             rank=self.rank,
             host=host,
             ending=self.ending or (Ending(known.status) if known.status is not None and is_root else None),
-            raised=known.raised,
+            raised=self._raised(known),
+            handling=known.handling if told and not told.leaving else None,
+            abort=known.abort,
+            dump=known.dump,
             stack=self._stack(told) or outside_stack,
             last_words=[*([self.crash.fatal] if self.crash else ()), *known.last_words],
             interfaces=known.interfaces,
             backends=sorted({group.backend for group in known.groups or answer.groups}),
             groups=groups,
             threads=told.threads if told and not told.leaving else (),
-            moves=self.earlier_moves + max(known.moves, self.peer.pulse.moves if self.peer else 0),
+            moves=self.earlier_moves + max(known.moves, self.peer.progress.moves if self.peer else 0),
             stale=told is None or told.stale,
             leaving=self.has_left,
             status_unseen=known.leaving and known.status is None and not (self.adopted and self.ending),
@@ -185,6 +188,12 @@ class Slot:
             helpers=outside.helpers,
             notes=[*known.notes, *outside.notes, *([HOLDS_GIL] if holds_gil else ())],
         )
+
+    def _raised(self, known: View) -> Raised | None:
+        """Where the script's own exception hook may have exited with 0, the exit status decides."""
+        if known.leaving and known.handling and self.ending and self.ending.status:
+            return known.raised or known.handling
+        return known.raised
 
     def _stack(self, told: View | None) -> Sequence[Frame]:
         if self.crash:  # A thread of Gloo or NCCL runs no Python: the main thread then shows what it was doing.

@@ -62,9 +62,14 @@ def _entered(stack: tuple[Frame, ...]) -> str:
             break
         if frame.file.endswith(DDP) and frame.function == "__init__":
             return "DistributedDataParallel"
-        if frame.function and not _DECORATOR.search(frame.function) and "/lib/python" not in _within(frame.file):
+        if not is_wrapper(frame) and "/lib/python" not in _within(frame.file):
             return frame.function
     return ""
+
+
+def is_wrapper(frame: Frame) -> bool:
+    """Whether a function's name would tell the user nothing, as a decorator's or a private one."""
+    return not frame.function or _DECORATOR.search(frame.function) is not None
 
 
 def _within(file: str) -> str:
@@ -125,6 +130,7 @@ def remarks(views: Sequence[RankView]) -> list[str]:
     """What else is known of some ranks, each sentence once."""
     said: dict[str, list[int]] = {}
     for view in views:
-        for note in view.notes:
+        handling = [f"It is handling {str(view.handling).splitlines()[0][:200]}"] if view.handling else []
+        for note in [*handling, *view.notes]:
             said.setdefault(note.rstrip("."), []).append(view.rank)
     return [f"{words.ranks(ranks).capitalize()}: {re.sub('^It', 'it', note)}." for note, ranks in said.items()][:4]

@@ -5,13 +5,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec import structs
 
 from rankcall.diagnose import remedies
-from rankcall.diagnose.hang import call_names, model_mismatch
+from rankcall.diagnose.hang import call_names, history, model_mismatch, stack_parting
 from rankcall.diagnose.hang.wait_graph import Group, Wait, Waits
+from rankcall.diagnose.locations import locations
 from rankcall.model import words
-from rankcall.model.calls import ANY_TYPE, Call, GroupView, Shapes
+from rankcall.model.backends import Backend
+from rankcall.model.calls import ANY_TYPE, Call, Form, GroupView, Shapes
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
 from rankcall.model.ranks import RankView
@@ -36,6 +40,7 @@ _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _COPYING = ("broadcast", "all_gather", "gather", "scatter")
 _CLOSES_BATCH = re.compile(r"(?:[A-Z_]+_)?coalesced")  # The names that ProcessGroupNCCL::endCoalescing gives.
 
+Difference = Literal["op", "size", "objects"]
 Side = list[tuple[RankView, Call]]
 
 
@@ -43,7 +48,7 @@ class Mismatch(NamedTuple):
     group: Group
     number: int
     sides: Sequence[Side]  # The smallest first.
-    differs: str  # "op", "size" or "objects".
+    differs: Difference
 
     @property
     def calls(self) -> Iterator[tuple[RankView, Call]]:
@@ -57,16 +62,18 @@ class Mismatch(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _signature(nccl: bool, op: str, inputs: Shapes, outputs: Shapes, dtype: str) -> tuple[str, Hashable]:
+def _signature(backend: Backend, op: str, inputs: Shapes, outputs: Shapes, dtype: str) -> tuple[str, Hashable]:
     """What must agree between ranks: the collective, and its size where that is known and may not differ."""
     op = call_names.plain(op)
-    if nccl and op == "barrier":  # ProcessGroupNCCL::barrier is an all-reduce of one float.
+    if backend.barrier_is_all_reduce and op == "barrier":
         return "all_reduce", (1, "Float")
     totals = [sum(map(math.prod, side)) for side in (inputs, outputs) if side]
-    if not totals or not dtype or (nccl and op in ("gather", "scatter")):
+    if not totals or not dtype or (backend.on_gpus and op in ("gather", "scatter")):
         return op, None
     # The root of a gather or scatter has everyone's part on one side, and its own on the other.
     elements = min(totals) if op in ("gather", "scatter") else totals[0]
+    if backend.on_gpus and op == "all_gather":  # The ranks may give parts of different sizes.
+        elements = totals[-1]
     if op in _REDUCING:
         return op, (elements, dtype)
     # A copy moves bytes: two floats may be received as eight bytes.
@@ -79,26 +86,44 @@ def mismatches(waits: Waits, objects: bool = False) -> Iterator[Mismatch]:
     That is for after a failure: a rank that gathers objects may get a tensor, or objects meant for another call.
     """
     for group in waits.groups.values():
-        nccl = group.backend == "nccl"
         signatures: dict[int, set[tuple[str, Hashable]]] = defaultdict(set)
         for number, op, inputs, outputs, dtype in group.forms:
-            signatures[number].add(_signature(nccl, op, inputs, outputs, dtype))
+            signatures[number].add(_signature(group.backend, op, inputs, outputs, dtype))
         doubtful = {number for number, found in signatures.items() if objects or len(found) > 1}
         by_number: dict[int, Side] = defaultdict(list)
         for rank, side in group.sides.items() if doubtful else ():
             for call in _comparable(side, doubtful):
                 by_number[call.number].append((waits.views[rank], call))
         for number, calls in sorted(by_number.items()):
-            signed = [_signature(nccl, call.op, call.inputs, call.outputs, call.dtype) for _, call in calls]
-            ways: dict[str, Iterable[Hashable]] = {
-                "op": (op for op, _ in signed),
-                "size": (size for _, size in signed),
-                "objects": (_purpose(*pair) for pair in calls if objects),
-            }
-            for differs, keys in ways.items():
-                if len(sides := _split(calls, keys)) > 1:
-                    yield Mismatch(group, number, sides, differs)
-                    break
+            yield from _compare(group, number, calls, objects)
+
+
+def _compare(group: Group, number: int, calls: Side, objects: bool) -> list[Mismatch]:
+    signed = [_signature(group.backend, call.op, call.inputs, call.outputs, call.dtype) for _, call in calls]
+    ways: dict[Difference, Iterable[Hashable]] = {
+        "op": (op for op, _ in signed),
+        "size": (size for _, size in signed),
+        "objects": (_purpose(*pair) for pair in calls if objects),
+    }
+    for differs, keys in ways.items():
+        if len(sides := _split(calls, keys)) > 1:
+            return [Mismatch(group, number, sides, differs)]
+    return []
+
+
+def finished(waits: Waits) -> Iterator[Mismatch]:
+    """The differences among calls that have returned on every rank, as far back as the recorders go."""
+    for group in waits.groups.values():
+
+        def signature(form: Form, backend: Backend = group.backend) -> Hashable:
+            return _signature(backend, form.op, form.inputs, form.outputs, form.dtype)
+
+        for number in history.differing_numbers(group, signature):
+            sides = group.sides.items()
+            if not any(call.number == number and not call.done for _, side in sides for call in side.calls):
+                known = ((rank, side.history and side.history.call(number)) for rank, side in sides)
+                yield from _compare(group, number, [(waits.views[rank], call) for rank, call in known if call], False)
+    yield from (found for found in mismatches(waits) if all(call.done for _, call in found.calls))
 
 
 def _comparable(side: GroupView, numbers: set[int]) -> list[Call]:
@@ -127,27 +152,26 @@ def _split(calls: Side, keys: Iterable[Hashable]) -> list[Side]:
     return sorted(sides.values(), key=lambda side: (len(side), side[0][0].rank))
 
 
-def blocks(mismatch: Mismatch, waits: Waits) -> bool:
-    """Whether some rank is waiting in one of the calls that differ."""
-    return any(not call.done and view.rank in waits.of for view, call in mismatch.calls)
-
-
 def is_proof(mismatch: Mismatch, waits: Waits) -> bool:
-    """Whether a mismatch that blocks may stop the job, once a second snapshot has shown no movement."""
+    """Whether the calls can never finish, once a second snapshot has shown no movement."""
     group = mismatch.group
-    if group.backend == "gloo":
-        blocked = (view for view, call in mismatch.calls if not call.done and view.rank in waits.of)
+    if not group.backend.gives_proofs:
+        return False
+    if not group.backend.cpu_runs_ahead:
         # A wait on a Future is a call into C++ from the user's own line, and shows only as rest.
+        blocked = (view for view, _ in blocked_calls(mismatch, waits))
         return any(view.activity == "idle" or any(thread.inside for thread in view.threads) for view in blocked)
-    # On NCCL, only when it is the oldest unfinished collective of every member, and no graph hides any.
-    compared = {view.rank: call for view, call in mismatch.calls}
+    # A GPU may finish calls that differ once a late rank has come, and a graph's replays are not numbered.
     for member in group.members:
-        if member not in compared or member not in waits.of or waits.views[member].graphs:
+        side = group.sides.get(member)
+        if side is None or (side.issued or 0) < mismatch.number or waits.views[member].graphs:
             return False
-        unfinished = (call for call in group.sides[member].calls if call.number and not call.done)
-        if next(unfinished, None) is not compared[member]:
-            return False
-    return group.backend == "nccl" and (mismatch.differs == "op" or len(set(map(_bytes, mismatch.sides))) > 1)
+    return mismatch.differs == "op" or len(set(map(_bytes, mismatch.sides))) > 1
+
+
+def blocked_calls(mismatch: Mismatch, waits: Waits) -> Side:
+    """The calls that differ and that a rank is waiting in."""
+    return [(view, call) for view, call in mismatch.calls if not call.done and view.rank in waits.of]
 
 
 def _bytes(side: Side) -> int:
@@ -167,6 +191,7 @@ def finding(mismatch: Mismatch) -> Finding:
         evidence.append("There is no majority, so either side may be the one at fault.")
     if mismatch.differs == "size" and not same_call:
         evidence += [f"{_who(side).capitalize()} gave {_tensor(side[0][1])}." for side in mismatch.sides[:4]]
+    evidence += stack_parting.evidence(mismatch.sides)
     found = Finding(
         code=Code.COLLECTIVE_MISMATCH,
         certainty=Certainty.LIKELY if mismatch.differs == "objects" else Certainty.PROVEN,
@@ -178,7 +203,28 @@ def finding(mismatch: Mismatch) -> Finding:
         fix=_fix(mismatch, names, same_call),
     )
     handling = any(view.handling for view in odd)  # That exception is then what took the rank out of step.
-    return remedies.advised(found, None if handling else remedies.for_mismatch(mismatch.sides))
+    advice = None if handling else remedies.for_mismatch(mismatch.sides)
+    return remedies.advised(found, advice) if advice or handling else _from_its_origin(found, mismatch)
+
+
+def _from_its_origin(found: Finding, mismatch: Mismatch) -> Finding:
+    """Leads with an earlier call that one side made and the other did not, if there is one."""
+    fewest, most = mismatch.sides[0], mismatch.sides[-1]
+    shift = history.shift(mismatch.group, (fewest[0][0].rank, most[0][0].rank), mismatch.number)
+    if shift is None:
+        return found
+    makers, others = (fewest, most) if shift.rank == fewest[0][0].rank else (most, fewest)
+    places = locations(((view, shift.extra.stack) for view, _ in makers), "out of step since")
+    if not places:
+        return found
+    name = call_names.name(makers[0][0], shift.extra)
+    origin = (
+        f"The ranks most likely fell out of step at collective #{shift.extra.number:,}: {_who(makers)} called {name} "
+        f"there and {_who(others)} did not, so each later call has paired with the wrong one."
+    )
+    line = f"{places[0].file.rpartition('/')[2]}:{places[0].line}"
+    fix = f"Have every rank make the call at {line}, or none of them: move it out of any `if` on the rank or its data."
+    return structs.replace(found, locations=[*places, *found.locations], evidence=[origin, *found.evidence], fix=fix)
 
 
 def _who(side: Side) -> str:
@@ -200,16 +246,24 @@ def _summary(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
         parts = [f"{_who(side)} gave {_tensor(side[0][1])}" for side in sides]
         return f"{names[0]} got different tensors: {words.listing(parts[:-1], 3)} while {parts[-1]}"
     parts = [f"{_who(side)} called {name}" for side, name in zip(sides, names, strict=True)]
-    label = sides[0][0][0].label
-    if len(sides) == 2 and mismatch.odd and label not in ("", call_names.method(*sides[1][0])):
+    if label := _lone_label(mismatch):
         return f"`{label}` was called on {_who(sides[0])} only, while {parts[1]}"
     return f"{words.listing(parts[:-1], 3)} while {parts[-1]}"
 
 
+def _lone_label(mismatch: Mismatch) -> str:
+    """The Accelerator's method that only the odd ranks are in."""
+    label = mismatch.sides[0][0][0].label
+    is_lone = len(mismatch.sides) == 2 and mismatch.odd and label != call_names.method(*mismatch.sides[1][0])
+    return label if is_lone else ""
+
+
 def _fix(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
     methods = [call_names.method(*side[0]) for side in mismatch.sides]
-    if any(note.startswith("It is handling") for view in mismatch.odd for note in view.notes):
+    if any(view.handling for view in mismatch.odd):
         return "Fix that exception: it took its rank out of step, into a collective in an `except` or `finally` block."
+    if label := _lone_label(mismatch):
+        return f"Every rank must call `{label}`: move the call out of the `if` that picks the rank."
     if same_call and "backward" in methods:
         return "Give every rank the same model, and have the same parameters get a gradient on each."
     if same_call:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rankcall.diagnose.hang import call_names
+from rankcall.diagnose.hang import call_names, gpu_waits
 from rankcall.diagnose.hang.wait_graph import FORMING, Missing, Wait, Waits
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -16,7 +16,7 @@ _WAITS_OR_COMPUTES = ("backward", "wait", "DistributedDataParallel")
 
 
 @dataclass(eq=False)
-class _Component:
+class _PendingCall:
     """A call that ranks wait in, and the ranks that it needs."""
 
     needs: Sequence[int]
@@ -24,42 +24,45 @@ class _Component:
     waiters: list[int] = field(default_factory=list)
 
 
-def is_pinned(view: RankView, waits: Sequence[Wait]) -> bool:
-    """Whether a rank can do nothing until one of these calls of Gloo's finishes."""
-    if not view.threads or view.graphs or any(wait.group.backend != "gloo" for wait in waits):
+def is_pinned(view: RankView, waits: Sequence[Wait], free_threads: bool = False) -> bool:
+    """Whether a rank can do nothing until one of these calls finishes. `free_threads` leaves those out of account."""
+    if not view.threads or view.graphs or not all(wait.group.backend.gives_proofs for wait in waits):
         return False
     if any(group.issued is None and not group.forming and not group.closed for group in view.groups):
         return False
+    if any(wait.group.backend.cpu_runs_ahead for wait in waits):
+        return all(wait.group.backend.cpu_runs_ahead for wait in waits) and gpu_waits.is_pinned(view, waits)
+    threads = [view.threads[0], *(thread for thread in view.threads[1:] if thread.inside or not free_threads)]
     at_rest = view.activity == "idle"
     if not at_rest and any(call_names.plain(wait.call.op) in call_names.ROOTED for wait in waits):
         return False  # Its data may be on the way.
     in_collective = any(wait.call.number or wait.call is FORMING for wait in waits)
     return all(
         (thread.blocked or (at_rest and thread.inside in _WAITS_OR_COMPUTES)) and (thread.transfer or in_collective)
-        for thread in view.threads
+        for thread in threads
     )
 
 
 def deadlocked(waits: Waits, candidates: Iterable[int]) -> dict[int, Wait]:
     """The ranks on a cycle among the candidates, each with its call. Those that only queue behind it are left out."""
-    dead = {rank for rank in candidates if waits.of[rank]}
-    knots: dict[Hashable, _Component] = {}
-    knots_of: dict[int, list[_Component]] = defaultdict(list)
-    needed_by: dict[int, list[_Component]] = defaultdict(list)
-    for rank in dead:
+    blocked = {rank for rank in candidates if waits.of[rank]}
+    calls: dict[Hashable, _PendingCall] = {}
+    calls_of: dict[int, list[_PendingCall]] = defaultdict(list)
+    needed_by: dict[int, list[_PendingCall]] = defaultdict(list)
+    for rank in blocked:
         for group, call in waits.of[rank]:
             rooted = bool(call.number) and call_names.plain(call.op) in call_names.ROOTED
             key = (id(group), call.number, rooted) if call.number or call is FORMING else (rank, id(call))
-            if key not in knots:
+            if key not in calls:
                 missing = group.missing(rank, call)
-                knots[key] = _Component(missing.behind, _tolerance(missing, rooted))
+                calls[key] = _PendingCall(missing.behind, _tolerance(missing, rooted))
                 for other in missing.behind:
-                    needed_by[other].append(knots[key])
-            knots[key].waiters.append(rank)
-            knots_of[rank].append(knots[key])
-    _release(dead, knots.values(), needed_by)
-    _trim(dead, knots_of, needed_by)
-    return {rank: waits.of[rank][0] for rank in sorted(dead)}
+                    needed_by[other].append(calls[key])
+            calls[key].waiters.append(rank)
+            calls_of[rank].append(calls[key])
+    _release(blocked, calls.values(), needed_by)
+    _trim(blocked, calls_of, needed_by)
+    return {rank: waits.of[rank][0] for rank in sorted(blocked)}
 
 
 def _tolerance(missing: Missing, rooted: bool) -> int:
@@ -69,32 +72,32 @@ def _tolerance(missing: Missing, rooted: bool) -> int:
     return 0 if missing.behind and not missing.unsure else -1
 
 
-def _release(dead: set[int], knots: Iterable[_Component], needed_by: dict[int, list[_Component]]) -> None:
+def _release(blocked: set[int], calls: Iterable[_PendingCall], needed_by: dict[int, list[_PendingCall]]) -> None:
     """Takes out each rank with a call that might finish, and then those that it might free in turn."""
-    loose = [knot for knot in knots if knot.tolerance < 0]
-    free = [rank for rank in needed_by if rank not in dead]
+    loose = [pending for pending in calls if pending.tolerance < 0]
+    free = [rank for rank in needed_by if rank not in blocked]
     while loose or free:
         if loose:
-            freed = dead.intersection(loose.pop().waiters)
-            dead -= freed
+            freed = blocked.intersection(loose.pop().waiters)
+            blocked -= freed
             free += freed
             continue
-        for knot in needed_by.get(free.pop(), ()):
-            knot.tolerance -= 1
-            if knot.tolerance == -1:
-                loose.append(knot)
+        for pending in needed_by.get(free.pop(), ()):
+            pending.tolerance -= 1
+            if pending.tolerance == -1:
+                loose.append(pending)
 
 
-def _trim(dead: set[int], knots_of: dict[int, list[_Component]], needed_by: dict[int, list[_Component]]) -> None:
-    """Takes out each rank that no other dead rank waits for."""
-    waiters = Counter(knot for rank in dead for knot in knots_of[rank])
-    wanted = {rank: sum(waiters[knot] > 0 for knot in needed_by.get(rank, ())) for rank in dead}
+def _trim(blocked: set[int], calls_of: dict[int, list[_PendingCall]], needed_by: dict[int, list[_PendingCall]]) -> None:
+    """Takes out each rank that no other blocked rank waits for."""
+    waiters = Counter(pending for rank in blocked for pending in calls_of[rank])
+    wanted = {rank: sum(waiters[pending] > 0 for pending in needed_by.get(rank, ())) for rank in blocked}
     unwanted = [rank for rank, count in wanted.items() if not count]
     for rank in unwanted:  # The list grows as it is read.
-        dead.remove(rank)
-        for knot in knots_of[rank]:
-            waiters[knot] -= 1
-            for other in () if waiters[knot] else knot.needs:
+        blocked.remove(rank)
+        for pending in calls_of[rank]:
+            waiters[pending] -= 1
+            for other in () if waiters[pending] else pending.needs:
                 if other in wanted:
                     wanted[other] -= 1
                     if not wanted[other]:

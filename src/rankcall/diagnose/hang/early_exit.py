@@ -26,14 +26,14 @@ def needed(waits: Waits, destroyed_counts: bool = False) -> Departure | None:
     A group that was destroyed can still be used through a model that holds it, so that counts only after a failure.
     """
     gone = {rank for rank, view in waits.views.items() if has_left(view)}
-    if not gone and not destroyed_counts:
+    if not (gone or destroyed_counts or any(side.closing for view in waits.views.values() for side in view.groups)):
         return None
     leavers: set[int] = set()
     waiters = []
     known: dict[int, list[int]] = {}  # By the id of a list of missing ranks, which thousands of waits may share.
     kept = []
     for rank, its_waits in waits.of.items():
-        for wait in its_waits:
+        for wait in sorted(its_waits, key=lambda wait: wait.call.background):
             behind = wait.group.missing(rank, wait.call).behind
             if id(behind) not in known:
                 kept.append(behind)
@@ -52,6 +52,8 @@ def _is_gone(waits: Waits, rank: int, wait: Wait, gone: set[int], destroyed_coun
     view, side = waits.views[rank], wait.group.sides.get(rank)
     if wait.call is FORMING:  # Until its launcher says that it has ended, a wrapper may start another script.
         return rank in gone and view.ending is not None
+    if side is not None and side.closing:
+        return True
     return rank in gone or (destroyed_counts and side is not None and side.closed and rank not in waits.of)
 
 
@@ -59,9 +61,9 @@ def _depends(view: RankView, wait: Wait) -> bool:
     """Whether a rank is known to be unable to go on without the side of this call that seems to be missing."""
     if view.raised or view.ending:
         return True
-    if wait.group.backend == "nccl":
+    if wait.group.backend.cpu_runs_ahead:
         # A send can finish before its recv has begun, and NCCL's entries do not show which of them pair.
-        return bool(wait.call.number) or wait.call is FORMING
+        return wait.group.backend.gives_proofs and (bool(wait.call.number) or wait.call is FORMING)
     return any(thread.inside for thread in view.threads)  # Else the call is asynchronous, and may never be waited for.
 
 
@@ -81,7 +83,7 @@ def finding(departure: Departure) -> Finding:
     exits = locations((leaver, leaver.stack) for leaver in leavers if not leaver.status_unseen)[:4]
     lasts = [] if exits or not wait else _last_calls(leavers, wait)
     if len(leavers) > len(waiters):
-        fix = f"Call {name} on every rank or on none: most ranks finished without it. Look for an `if` on the rank."
+        fix = f"Call {name} on every rank or on none: most finished without it, so move it out of an `if` on the rank."
     else:
         fix = Remedy.EQUAL_STEPS.value
     return Finding(
@@ -92,7 +94,7 @@ def finding(departure: Departure) -> Finding:
         nodes=call_names.hosts(leavers),
         ranks=numbers,
         locations=[*exits, *lasts, *call_names.places((view, wait.call if wait else None) for view, wait in waiters)],
-        evidence=evidence,
+        evidence=[*evidence, *call_names.remarks(leavers)],
         fix=fix,
     )
 

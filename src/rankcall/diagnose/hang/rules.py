@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from rankcall.diagnose.crash import own_fault
 from rankcall.diagnose.hang import (
     call_names,
     collective_mismatch,
@@ -13,65 +14,112 @@ from rankcall.diagnose.hang import (
     early_exit,
     model_mismatch,
     stalls,
+    ways_on,
 )
 from rankcall.diagnose.hang.collective_mismatch import Mismatch
-from rankcall.diagnose.hang.wait_graph import FORMING, Waits, has_left, is_overrun
+from rankcall.diagnose.hang.wait_graph import FORMING, Wait, Waits, has_left, is_overrun
+from rankcall.diagnose.hang.ways_on import WayOn
 from rankcall.diagnose.network import in_use
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, is_timeout
-from rankcall.model import words
+from rankcall.model import backends, words
+from rankcall.model.backends import GLOO
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Severity
 from rankcall.model.ranks import JobSnapshot, RankView
 
-_NOT_PROVEN = "This is not proof, so the job is left running."
-
 
 class Proof(NamedTuple):
-    """It stops the job if a second snapshot shows the same, and that none of its witnesses has moved."""
+    """It stops the job if a second snapshot shows the same, and that none of its witnesses has moved.
+
+    Where the job has a way on, it is told as a warning instead.
+    """
 
     finding: Finding
     witnesses: Sequence[int]
+    way_on: WayOn | None = None
 
 
 def prove(waits: Waits, patient: bool = False) -> Proof | None:
-    """What shows that the job cannot go on. While `patient`, a mismatch waits for late ranks to make a majority."""
+    """What shows that calls can never finish. While `patient`, a mismatch waits for late ranks to make a majority."""
+    found = list(_proofs(waits, patient))
+    return next((proof for proof in found if not proof.way_on), found[0] if found else None)
+
+
+def _proofs(waits: Waits, patient: bool) -> Iterator[Proof]:
     for mismatch in collective_mismatch.mismatches(waits):
-        if collective_mismatch.blocks(mismatch, waits) and collective_mismatch.is_proof(mismatch, waits):
+        blocked = collective_mismatch.blocked_calls(mismatch, waits)
+        if blocked and collective_mismatch.is_proof(mismatch, waits):
             arrived = {view.rank for view, _ in mismatch.calls}
             if patient and any(rank not in arrived and rank not in waits.of for rank in mismatch.group.members):
-                return None
-            return Proof(_mismatch(mismatch), [view.rank for view, call in mismatch.calls if not call.done])
+                return
+            way_on = _way_on([(view, Wait(mismatch.group, call)) for view, call in blocked])
+            yield Proof(_mismatch(mismatch), [view.rank for view, call in mismatch.calls if not call.done], way_on)
+            if not way_on:
+                return
+            break
     if (departure := early_exit.needed(waits)) and departure.proven:
-        return Proof(early_exit.finding(departure), [view.rank for view, _ in departure.waiters])
-    pinned = [rank for rank, its in waits.of.items() if deadlock.is_pinned(waits.views[rank], its)]
-    cycle = deadlock.deadlocked(waits, pinned)
-    return Proof(deadlock.finding(cycle, waits), list(cycle)) if cycle else None
+        waiters = [(view, wait) for view, wait in departure.waiters if wait]
+        # Gloo raises as soon as the other rank's connections close, whatever the timeout.
+        caught = all(ways_on.after_error(view) and not wait.group.backend.cpu_runs_ahead for view, wait in waiters)
+        way_on = _way_on(waiters) or (WayOn.CAUGHT if caught else None)
+        yield Proof(_departure(departure, waits), [view.rank for view, _ in waiters], way_on)
+    for free_threads in (False, True):
+        pinned = [rank for rank, its in waits.of.items() if deadlock.is_pinned(waits.views[rank], its, free_threads)]
+        if cycle := deadlock.deadlocked(waits, pinned):
+            caught = any(ways_on.after_timeout(waits.views[rank], waits.of[rank]) for rank in cycle)
+            way_on = WayOn.THREAD if free_threads else WayOn.CAUGHT if caught else None
+            yield Proof(deadlock.finding(cycle, waits), list(cycle), way_on)
+            return
+        if all(len(waits.views[rank].threads) < 2 for rank in waits.of):
+            return
+
+
+def _way_on(blocked: Sequence[tuple[RankView, Wait]]) -> WayOn | None:
+    if all(wait.call.background for _, wait in blocked):
+        return WayOn.BACKGROUND
+    return WayOn.CAUGHT if any(ways_on.after_timeout(view, [wait]) for view, wait in blocked) else None
+
+
+def _departure(departure: early_exit.Departure, waits: Waits) -> Finding:
+    """A rank that destroys its groups in a `finally` block has not left: it has failed."""
+    unwinding = own_fault.on_its_way_out(departure.leavers, waits.snapshot)
+    return unwinding or early_exit.finding(departure)
+
+
+def as_warning(proof: Proof) -> Finding:
+    """What is seen, for a job that may yet go on. Threads that wait for each other are a wait, and nobody's fault."""
+    assert proof.way_on
+    warning = _guess(proof.finding).noting(proof.way_on.value)
+    if proof.way_on is WayOn.CAUGHT:
+        return warning
+    return structs.replace(warning, code=Code.RANK_STUCK, ranks=(), nodes=(), fix=f"If it hangs: {warning.fix}")
+
+
+def _guess(finding: Finding) -> Finding:
+    return structs.replace(finding, certainty=Certainty.LIKELY, severity=Severity.WARNING)
 
 
 def suspect(waits: Waits, waiters: Sequence[int]) -> list[stalls.Stall]:
     """Warnings about a stall that `prove` does not settle, the gravest first."""
-    hints = [
-        _mismatch(found) for found in collective_mismatch.mismatches(waits) if collective_mismatch.blocks(found, waits)
-    ][:1]
-    on_gpus = [rank for rank, its in waits.of.items() if any(wait.group.backend == "nccl" for wait in its)]
+    mismatches = collective_mismatch.mismatches(waits)
+    hints = [_mismatch(found) for found in mismatches if collective_mismatch.blocked_calls(found, waits)][:1]
+    on_gpus = any(wait.group.backend.cpu_runs_ahead for its in waits.of.values() for wait in its)
     if not hints and on_gpus and (cycle := deadlock.deadlocked(waits, waits.of)):
         hints.append(deadlock.finding(cycle, waits))
-    guesses = [structs.replace(hint, certainty=Certainty.LIKELY, severity=Severity.WARNING) for hint in hints]
-    found = [stalls.Stall(guess.noting(_NOT_PROVEN), False) for guess in guesses] or stalls.stalls(waits, waiters)
+    found = [stalls.Stall(_guess(hint), False, guess=True) for hint in hints] or stalls.stalls(waits, waiters)
     earlier = [f"Preflight warned ({path.code}): {path.summary}" for path in _broken_paths(waits.snapshot)]
     # A broken path holds up every rank alike, whatever CPU time NCCL's polling takes, so it is told at once.
     return [
-        stalls.Stall(finding.noting(*earlier), False)
-        if earlier and not finding.ranks
-        else stalls.Stall(finding, working)
-        for finding, working in found
+        stall._replace(finding=stall.finding.noting(*earlier), working=False)
+        if earlier and not stall.finding.ranks
+        else stall
+        for stall in found
     ]
 
 
 def as_cause(warning: Finding, *evidence: str) -> Finding:
     """A warning about a stall, as the error that ends the job."""
-    kept = [line for line in warning.evidence if line != _NOT_PROVEN]
-    return structs.replace(warning, severity=Severity.ERROR, evidence=[*kept, *evidence])
+    return warning.noting(*evidence).at(Severity.ERROR)
 
 
 def broken_path(waits: Waits) -> Finding | None:
@@ -82,11 +130,10 @@ def broken_path(waits: Waits) -> Finding | None:
     live = [view for view in waits.snapshot.ranks if not has_left(view)]
     blocked = all(view.rank in waits.of and any(thread.inside for thread in view.threads) for view in live)
     awaited = {wait.group.backend for its in waits.of.values() for wait in its}
-    on_gloo = (awaited or {backend for view in live for backend in view.backends}) == {"gloo"}
-    forming = all(wait.call is FORMING for its in waits.of.values() for wait in its) and "gloo" in awaited
-    suspects = (
-        _broken_paths(waits.snapshot, "gloo") if blocked and (on_gloo or forming) and not waits.snapshot.absent else []
-    )
+    on_gloo = (awaited or {backends.of(name) for view in live for name in view.backends}) == {GLOO}
+    forming = all(wait.call is FORMING for its in waits.of.values() for wait in its) and GLOO in awaited
+    is_held = blocked and (on_gloo or forming) and not waits.snapshot.absent
+    suspects = _broken_paths(waits.snapshot, GLOO.name) if is_held else []
     if not suspects:
         return None
     where = words.listing(list(dict.fromkeys(call_names.function(view) for view in live[: words.MAX_ITEMS])), 3)
@@ -100,11 +147,13 @@ def _broken_paths(snapshot: JobSnapshot, backend: str | None = None) -> list[Fin
 
 
 def silent_mismatch(waits: Waits) -> Finding | None:
-    """Gloo finishes some collectives that differ, such as float32 against int32, and leaves wrong values."""
-    for mismatch in collective_mismatch.mismatches(waits):
-        if all(call.done for _, call in mismatch.calls):
-            finding = collective_mismatch.finding(mismatch).at(Severity.WARNING)
-            return finding.noting("The calls returned without an error, so their results are wrong.")
+    """A backend finishes some collectives that differ, such as float32 against int32, and leaves wrong values."""
+    for mismatch in collective_mismatch.finished(waits):
+        group = mismatch.group
+        if group.backend.gives_proofs and not any(waits.views[rank].graphs for rank in group.sides):
+            may_have_failed = group.backend.failed_call_counts_as_done and group.first.timeout
+            outcome = "failed, or returned with wrong results" if may_have_failed else "returned with wrong results"
+            return collective_mismatch.finding(mismatch).at(Severity.WARNING).noting(f"The calls have {outcome}.")
     return None
 
 
@@ -211,7 +260,7 @@ def _overflow(waits: Waits, aborted: Sequence[RankView]) -> Finding:
 def _timeout(waits: Waits, timed_out: Sequence[int]) -> Finding | None:
     gave_up = f"torch's timeout then ended {words.ranks(timed_out)}, which only waited."
     first = stalls.stalls(waits, timed_out)[0].finding
-    named = first.ranks and not any(rank in waits.of for rank in first.ranks)
+    named = first.ranks and (first.code is Code.GPU_STUCK or not any(rank in waits.of for rank in first.ranks))
     if not named and (cycle := deadlock.deadlocked(waits, waits.of)):
         return structs.replace(deadlock.finding(cycle, waits), certainty=Certainty.LIKELY).noting(gave_up)
     # With nobody to name, the network or a lost node is the better guess, and other rules weigh those.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from rankcall.diagnose import remedies
-from rankcall.diagnose.hang import call_names, early_exit
+from rankcall.diagnose.hang import call_names, early_exit, gpu_waits
 from rankcall.diagnose.hang.wait_graph import Wait, Waits, has_left
 from rankcall.diagnose.locations import locations, user_frame
-from rankcall.model import words
+from rankcall.model import backends, words
 from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Location, Severity
@@ -45,6 +45,7 @@ _STATES = {
 class Stall(NamedTuple):
     finding: Finding
     working: bool  # Someone is at work on it, so it is told later.
+    guess: bool = False  # It looks like a hang, and is not proven to be one.
 
 
 class Awaited(NamedTuple):
@@ -93,13 +94,28 @@ def stalls(waits: Waits, waiters: Sequence[int]) -> list[Stall]:
         found.insert(len(found) if known else 0, Stall(_lost(waits, waiters), False))
     elif not found and (leavers := [view for view in awaited.free if view.ending]):
         departure = early_exit.Departure(leavers, [(waits.views[rank], None) for rank in waiters], proven=False)
-        found.append(Stall(early_exit.finding(departure), False))
+        left = early_exit.finding(departure)
+        # A thread that listens for a rank that has finished is an ordinary wait.
+        listening = all(is_in_background(waits, rank) for rank in waiters)
+        told = structs.replace(left, code=Code.RANK_STUCK, ranks=(), nodes=()) if listening else left
+        found.append(Stall(told, False))
     elif not found and awaited.unseen:
         found.append(Stall(_unseen(waits, waiters, awaited.unseen), False))
     elif not found:
-        distracted = [view for view in awaited.waiting if _free_stacks(view) and "nccl" not in view.backends]
-        found = _culprits(waits, waiters, distracted, set()) or [_standstill(waits, waiters)]
+        distracted = [view for view in awaited.waiting if _free_stacks(view) and not _runs_ahead(view)]
+        found = _culprits(waits, waiters, distracted, set())
+        found = found or [_gpu_stuck(waits, waiters) or _standstill(waits, waiters)]
     return [Stall(stall.finding.at(Severity.WARNING), stall.working) for stall in found]
+
+
+def is_in_background(waits: Waits, rank: int) -> bool:
+    """Whether a rank's main thread is free, and only its other threads wait."""
+    its, threads = waits.of.get(rank), waits.views[rank].threads
+    return bool(its and all(wait.call.background for wait in its) and threads and not threads[0].inside)
+
+
+def _runs_ahead(view: RankView) -> bool:
+    return any(backends.of(name).cpu_runs_ahead for name in view.backends)
 
 
 def frozen(views: Sequence[RankView]) -> Finding:
@@ -230,6 +246,8 @@ def _doings(views: Sequence[RankView]) -> list[str]:
         who = f"Rank {view.rank}"
         if view.activity == "stopped":
             lines.append(f"{who} is pid {view.pid} on {view.host}, which a signal or a debugger has stopped.")
+        if _runs_ahead(view) and gpu_waits.waits_for_gpu(view.stack):
+            lines.append(f"{who}'s line may only be waiting for its GPU, which runs what earlier lines have queued.")
         if view.raised:
             lines.append(f"{who} has failed with {view.raised.type}, and the command that wraps it has not ended.")
         if view.phase:
@@ -275,6 +293,32 @@ def _unseen(waits: Waits, waiters: Sequence[int], unseen: Sequence[int]) -> Find
     ending = f", and nothing is known of {words.ranks(unseen)}"
     fix = "Look at those ranks' own node: they may not have started, or not yet have imported torch."
     return _blank(waits, waiters, Code.RANK_STUCK, ending, fix)
+
+
+def _gpu_stuck(waits: Waits, waiters: Sequence[int]) -> Stall | None:
+    """Every rank has issued the call. A long kernel is work, so this is told as late as a working rank is."""
+    wait = _first(waits, waiters[0])
+    if wait is None or not wait.group.backend.on_gpus or any(wait.group.missing(waiters[0], wait.call)):
+        return None
+    look_at = "Look for a kernel that does not end before that line, and for Xid lines in `dmesg -T`."
+    if culprits := gpu_waits.behind(waits):
+        numbers = [view.rank for view in culprits]
+        victims = sorted(set(waiters).difference(numbers)) or waiters
+        ending = f" for {words.ranks(numbers)}, which issued the call, and whose GPU has not got to it"
+        finding = structs.replace(
+            _blank(waits, victims, Code.GPU_STUCK, ending, look_at),
+            ranks=numbers,
+            nodes=call_names.hosts(culprits),
+            locations=[*_lines(culprits), *_waiting_lines(waits, victims)],
+        )
+        return Stall(finding, True)
+    fix = (
+        "Run again with TORCH_NCCL_ENABLE_TIMING=1, which shows whose GPU has not begun the call. If all have, run "
+        f"`rankcall test` to try the network. {_TIMEOUT_HINT}"
+    )
+    finding = _blank(waits, waiters, Code.GPU_STUCK, ", which every rank has issued and which does not finish", fix)
+    causes = "Either one GPU is still busy with earlier work, or the transfer itself has stalled."
+    return Stall(finding.noting(causes, *call_names.remarks([waits.views[rank] for rank in waiters])), True)
 
 
 def _standstill(waits: Waits, waiters: Sequence[int]) -> Stall:

@@ -7,13 +7,13 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
-from rankcall.model import words
+from rankcall.model import backends, words
 from rankcall.model.calls import CHANNELS, Call, GroupView, Shapes
 from rankcall.model.ranks import JobSnapshot, RankView
 
 FORMING = Call(op="new_group")
-# Gloo's own words (tcp/pair.cc), and the probe's when the thread that receives for Gloo aborts.
-_OVERRUN = re.compile(r"op\.preamble\.length <= op\.nbytes|SIGABRT came from the thread gloo_tcp_loop")
+DESTROY = "destroy_process_group"  # It may wait for the other ranks, but a rank that is in it needs nothing of them.
+_OVERRUN = re.compile(r"op\.preamble\.length <= op\.nbytes")  # Gloo's own words (tcp/pair.cc).
 
 
 class Missing(NamedTuple):
@@ -28,7 +28,7 @@ class Group:
 
     def __init__(self, first: GroupView, views: dict[int, RankView]) -> None:
         self.first = first
-        self.backend = first.backend
+        self.backend = backends.of(first.backend)
         self.views = views
         self.sides: dict[int, GroupView] = {}
         self._missing: dict[int, Missing] = {}
@@ -99,7 +99,8 @@ class Group:
         # What the peer has finished is on its way, unless this rank has finished it too or an earlier call takes it.
         earlier = sum(other == call for other in takewhile(lambda other: other is not call, mine.calls))
         taken = _finished(mine, call.op, [call.peer], channel) + earlier
-        on_its_way = _finished(theirs, opposite, (rank, None), channel) > taken
+        is_counted = mine.traffic_known == theirs.traffic_known
+        on_its_way = is_counted and _finished(theirs, opposite, (rank, None), channel) > taken
         return Missing(unsure=[call.peer]) if on_its_way else Missing(behind=[call.peer])
 
 
@@ -141,7 +142,7 @@ class Waits:
                 continue
             if side.forming and (inside > len(transfers) or not view.threads):
                 yield Wait(group, FORMING)
-            every = side.backend != "gloo" or not view.threads
+            every = group.backend.cpu_runs_ahead or not view.threads
             in_collective = every or not transfers or inside > len(transfers)
             for index, call in enumerate(side.calls):
                 # Gloo does not tell when a send or recv is done, so only one that a thread waits for counts.
@@ -153,7 +154,8 @@ class Waits:
         waits: list[Wait] = []
         for side in view.groups:
             if group := self.groups.get(side.key):
-                latest = [call for call in side.calls if call.number and call.done][-1:]
+                finished = [call for call in side.calls if call.number and call.done]
+                latest = finished[-1:] if group.backend.failed_call_counts_as_done or view.raised else []
                 calls = [FORMING] if side.forming else [call for call in side.calls if not call.done] or latest
                 waits += (Wait(group, call) for call in calls)
         return waits
@@ -162,21 +164,23 @@ class Waits:
 def _is_waiting(view: RankView, waits: Sequence[Wait]) -> bool:
     if view.stale:
         return False
-    if any(thread.inside and (waits or thread.inside != "backward") for thread in view.threads):
+    if any(thread.inside and (waits or thread.inside not in ("backward", DESTROY)) for thread in view.threads):
         return True
-    if not waits and any(thread.inside for thread in view.threads):  # With no recorder, only rest tells a wait.
+    if not waits and any(
+        thread.inside == "backward" for thread in view.threads
+    ):  # With no recorder, only rest tells a wait.
         return view.activity == "idle" and all(group.issued is None for group in view.groups)
-    # On NCCL the CPU runs ahead, and spins at the next synchronisation.
-    return any(wait.group.backend != "gloo" or view.activity != "working" for wait in waits)
+    # On a GPU the CPU runs ahead, and spins at the next synchronisation.
+    return any(wait.group.backend.cpu_runs_ahead or view.activity != "working" for wait in waits)
 
 
 def is_overrun(view: RankView) -> bool:
     """Whether Gloo aborted a rank that received more than its call had room for."""
-    return _OVERRUN.search(said(view)) is not None
+    return bool(view.abort and view.abort.overrun) or _OVERRUN.search(said(view)) is not None
 
 
 def has_left(view: RankView) -> bool:
     """Whether a rank has ended, or is about to, with no sign of a failure."""
-    if view.raised or view.last_words:
+    if view.raised or view.last_words or view.abort:
         return False
     return view.ending.status == 0 and not view.ending.signal and not view.ending.ours if view.ending else view.leaving

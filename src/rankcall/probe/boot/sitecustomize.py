@@ -31,7 +31,7 @@ def _load_next() -> None:
 _boot = os.path.dirname(__file__)
 sys.path[:] = [folder for folder in sys.path if folder != _boot]
 try:
-    if "RANKCALL_PROBE" in os.environ and "_rankcall_probe" not in sys.modules:
+    if "_rankcall_probe" not in sys.modules:
         _load_probe(_boot)
 except Exception as _error:
     print(f"rankcall: the probe did not load, so this process is not watched: {_error!r}", file=sys.stderr)

@@ -69,7 +69,7 @@ def test_rank_whose_gpu_stopped_is_named_though_it_issued_everything(tmp_path):
         return [entry(number, done=number <= last) for number in range(3, 9)]
 
     lasts = {rank: finished_up_to(2 if rank == 1 else 6) for rank in range(4)}
-    assert verdict(explain_dumps(tmp_path, lasts)) == ("rank-stuck", [1])
+    assert verdict(explain_dumps(tmp_path, lasts)) == ("gpu-stuck", [1])
 
 
 def test_ranks_that_all_wait_in_one_collective_accuse_nobody(tmp_path):

@@ -1,0 +1,1 @@
+"""The zygote imports it."""
