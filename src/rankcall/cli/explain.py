@@ -112,8 +112,10 @@ def _run_folder(names: Sequence[str]) -> Explained | None:
 
 def _replayed(names: Sequence[str]) -> Explained:
     from rankcall.cli.replay import replay_run
+    from rankcall.logs.parse import recorder_dumps
 
-    replayed = replay_run([Path(name) for name in names])
+    paths = [Path(name) for name in names]
+    replayed = replay_run(paths, lambda view: recorder_dumps.reread(view, paths))
     return Explained(f"the replay of {words.listing(names, 3)}", replayed.report, replayed.snapshot, replayed.plan)
 
 

@@ -248,6 +248,10 @@ class Supervisor:
                 return []
         attempt.over = True
         last = self._remember(self._contained(lambda: attempt.training.finish(completed=not attempt.stop), []))
+        succeeded = not attempt.stop and len(attempt.finished) == len(self._nodes)
+        views = [view for node in sorted(attempt.finished) for view in attempt.finished[node]] if succeeded else []
+        snapshot = JobSnapshot(world=self._plan.world, ranks=views)
+        last += self._contained(lambda: attempt.watchdog.finish(snapshot), [])
         return [*([Send(EVERYONE, Notice(last))] if last else []), Send(EVERYONE, Over(attempt.number))]
 
     def _restart(self, now: float) -> list[Send]:

@@ -28,7 +28,7 @@ class Watcher:
 
     def __init__(self, options: Options, journal: Journal) -> None:
         self._options, self._journal, self.host = options, journal, socket.gethostname()
-        self._hub = ProbeHub(self.host, options, self)
+        self._hub = ProbeHub(self.host, options, self, journal.folder.own)
         self._current: WatchedAttempt | None = None
         self._ranks: set[int] = set()  # Of the current attempt.
         self._vanished: list[int] = []
