@@ -7,7 +7,7 @@ from rankcall.model.finding import Refusal
 
 MAX_BYTES = 4 * 2**20
 # Left to choose among all encodings, the library takes a short UTF-8 file with an accent or an emoji for Cyrillic.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 
 
 def read_text(path: str, what: str, most_bytes: int = MAX_BYTES) -> str:
