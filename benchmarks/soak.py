@@ -39,9 +39,11 @@ from support.lab.cluster import Cluster, cluster, ip  # noqa: E402
 KINDS = {
     "ddp": 14, "long_save": 15, "pdb": 13, "fork_loader": 14, "late_node": 11, "slow_start": 11, "spawn_loader": 7,
     "fsdp2": 7, "trainer": 4, "deepspeed": 4, "torch_compile": 4,
+    "producer_thread": 12, "listener_thread": 12, "caught_timeout": 12, "hook_exits_zero": 12,
 }  # fmt: skip
 # What may truly be said of a healthy job. Any other code is an accusation, and so is any error.
 NOTICES = {"rank-stuck", "rank-busy", "rank-slow", "node-missing", "main-unreachable", "link-slow"}
+ALSO_TRUE = {"caught_timeout": "collective-mismatch"}  # As a warning: its ranks are out of step until the timeout.
 TOOLS = ["ip", "nft", "vde_switch", "wirefilter", "g++"]
 CAP = 900  # Seconds after which a run counts as hung.
 GIB = 1 << 30
@@ -136,7 +138,8 @@ def carry_out(run: Run, root: Path) -> Result:
         available = psutil.virtual_memory().available / GIB
     # Both nodes record a notice; it counts once.
     said = {(one["code"], one["severity"], one["summary"]) for node in (0, 1) for one in job.report(node)["findings"]}
-    accusations = {finding for finding in said if finding[0] not in NOTICES or finding[1] == "error"}
+    allowed = {*NOTICES, ALSO_TRUE.get(run.kind)}
+    accusations = {finding for finding in said if finding[0] not in allowed or finding[1] == "error"}
     if (outcome := judge.outcome(job)) == "trained" and not accusations:
         shutil.rmtree(folder)
     return run._asdict() | {

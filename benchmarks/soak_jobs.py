@@ -1,6 +1,11 @@
 """The soak's healthy jobs, for two ranks. In each, the rank SOAK_RANK may lag for SOAK_PAUSE seconds."""
 
+import atexit
+import contextlib
+import datetime
 import os
+import sys
+import threading
 import time
 
 import torch
@@ -54,6 +59,47 @@ def pdb(model: Model) -> None:
     """The soak types `continue` at the launcher's standard input."""
     if RANK == LAGGARD:
         breakpoint()
+    train(model, 5)
+
+
+def producer_thread(model: Model) -> None:
+    """Both main threads receive, and the first message comes from a thread that has not communicated before."""
+    if RANK == LAGGARD:
+        threading.Timer(PAUSE, dist.send, [torch.ones(1), 1 - RANK]).start()
+    dist.recv(torch.ones(1), 1 - RANK)
+    if RANK != LAGGARD:
+        dist.send(torch.ones(1), 1 - RANK)
+    train(model, 5)
+
+
+def listener_thread(model: Model) -> None:
+    """A thread listens to the other rank, which ends while the main thread still saves."""
+    side = dist.new_group()
+
+    def listen() -> None:
+        with contextlib.suppress(RuntimeError):
+            dist.recv(torch.ones(1), 1 - RANK, group=side)
+
+    if RANK == LAGGARD:
+        threading.Thread(target=listen).start()
+        atexit.register(time.sleep, PAUSE)
+    train(model, 5)
+
+
+def caught_timeout(model: Model) -> None:
+    """One rank skips a call, and the other goes on after its short timeout."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=PAUSE + 10))
+    with contextlib.suppress(RuntimeError):
+        if RANK != LAGGARD:
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+    train(model, 5)
+
+
+def hook_exits_zero(model: Model) -> None:
+    """The script ends in an exception, which its hook turns into a success: see the last lines of this file."""
+    earlier = sys.excepthook
+    sys.excepthook = lambda *error: (earlier(*error), sys.exit(0))
     train(model, 5)
 
 
@@ -113,3 +159,6 @@ def deepspeed(model: Model) -> None:
 if __name__ == "__main__":
     time.sleep(PAUSE if (RANK, os.environ["SOAK_KIND"]) == (LAGGARD, "slow_start") else 0)
     main(globals())
+    if os.environ["SOAK_KIND"] == "hook_exits_zero":
+        time.sleep(PAUSE if RANK == LAGGARD else 0)
+        raise StopIteration

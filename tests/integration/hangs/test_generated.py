@@ -7,6 +7,7 @@ import pytest
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose.hang.rules import prove, silent_mismatch
 from rankcall.diagnose.hang.wait_graph import Waits
+from rankcall.diagnose.hang.ways_on import WayOn
 from rankcall.model.request import Policy
 
 from support.hangs import programs, rig
@@ -63,6 +64,18 @@ def test_legal_programs_are_never_proven_to_hang():
     check_legal(range(1000))
 
 
+@pytest.mark.spares("collective-mismatch", "rank-left-early")
+def test_a_background_thread_is_always_seen_as_a_way_on():
+    ways = Counter()
+    for seed in range(150):
+        simulation = Simulation(programs.with_a_way_on(seed, most_ranks=4), seed)
+        while simulation.move():
+            if simulation.rng.random() < 0.3 and (proof := prove(Waits(simulation.snapshot()))):
+                ways[proof.way_on] += 1
+        assert all(rank.ended for rank in simulation.ranks), seed
+    assert None not in ways and ways[WayOn.BACKGROUND]
+
+
 @pytest.mark.fires("collective-mismatch", "rank-left-early", "rank-stuck")
 def test_one_fault_gets_the_right_rank():
     check_faulty(range(1400))
@@ -83,6 +96,13 @@ def test_a_legal_program_runs_to_its_end_on_real_ranks(tmp_path, seed):
     program = programs.legal(seed, most_ranks=4)
     outcome = rig.run(tmp_path, programs.script(program), program.world, notice_after=60)
     assert outcome.succeeded and not outcome.findings, (outcome.findings, outcome.log)
+
+
+@pytest.mark.parametrize("seed", seeds(range(2), range(2, 16)))
+def test_a_program_with_a_way_on_runs_to_its_end_on_real_ranks(tmp_path, seed):
+    program = programs.with_a_way_on(seed, most_ranks=4)
+    outcome = rig.run(tmp_path, programs.script(program), program.world, notice_after=60)
+    assert outcome.succeeded and set(outcome.codes) <= {"rank-stuck"}, (outcome.findings, outcome.log)
 
 
 FAULTY = [seed for seed in range(80) if programs.faulty(seed, most_ranks=4)]

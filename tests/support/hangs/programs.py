@@ -4,6 +4,7 @@ A program is legal because it is one global order of events, of which each rank 
 has an order of its own, on groups of its own.
 """
 
+import itertools
 import random
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ class Step:
     peer: int = 0  # Or the root.
     tag: int = 0
     later: bool = False  # Asynchronous: a "wait" with the same `event` follows.
+    in_vain: bool = False  # A recv that nobody sends for. It fails, harmlessly, when its peer ends.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,23 @@ def legal(seed, most_ranks=8):
     for steps in main:
         steps.append(Step("all_reduce", 10_000, size=10_000))
     return Program(world, tuple(groups), tuple(zip(map(tuple, main), map(tuple, side), strict=True)))
+
+
+def with_a_way_on(seed, most_ranks=8):
+    """A legal program that looks hung for a while, since a background thread has yet to send or listens in vain."""
+    candidates, rng = (legal(other, most_ranks) for other in itertools.count(100 * seed)), random.Random(seed)
+    program = next(each for each in candidates if Step("start") not in each.lanes[0][0])
+    main, side = [list(lanes[0]) for lanes in program.lanes], [[] for _ in program.lanes]
+    owner, peer = rng.sample(range(program.world), 2)
+    if rng.random() < 0.5:  # Both main threads receive, and the first message comes from the thread.
+        side[owner] = [Step("sleep"), Step("send", 9001, 1, peer=peer, tag=59)]
+        main[owner].insert(-1, Step("recv", 9002, 1, peer=peer, tag=58))
+        main[peer][-1:-1] = [Step("recv", 9001, 1, peer=owner, tag=59), Step("send", 9002, 1, peer=owner, tag=58)]
+    else:  # The thread receives until its peer has gone, and catches that error.
+        side[owner] = [Step("recv", 9001, 1, peer=peer, tag=59, in_vain=True)]
+    main[owner].insert(rng.randint(1, len(program.lanes[owner][0]) - 1), Step("start"))
+    main[owner] += [Step("sleep"), Step("join")]
+    return replace(program, lanes=tuple(zip(map(tuple, main), map(tuple, side), strict=True)))
 
 
 def _fill(rng, lanes, groups, usable, events, count, may_add_groups):
@@ -151,6 +170,11 @@ def perform(steps):
             works.pop(step["event"]).wait() if step["event"] in works else None
         elif op in ACTIONS:
             ACTIONS[op]()
+        elif step["in_vain"]:
+            try:
+                issue(**step).wait()
+            except RuntimeError:
+                pass
         elif step["later"]:
             works[step["event"]] = issue(**step)
         else:

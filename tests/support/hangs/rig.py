@@ -26,6 +26,7 @@ from rankcall.model.request import Options, Policy
 
 from support.hangs import playback
 
+PYTHON = os.environ.get("RANKCALL_TEST_PYTHON", sys.executable)  # Of the ranks.
 PRELUDE = """\
 import os, sys, time, threading, queue, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -63,12 +64,12 @@ def ending_of(status):
 
 
 @functools.cache
-def zygote(recorded=False):
+def zygote(recorded=False, python=sys.executable):
     path = os.pathsep.join([BOOT, *[str(playback.FAKE_TORCH)] * recorded])
     env = {**os.environ, "PYTHONPATH": path, "RANKCALL_PROBE": tempfile.gettempdir(), "OMP_NUM_THREADS": "1"}
     env["GLOO_SOCKET_IFNAME"] = "lo"
     command = [
-        sys.executable if recorded else os.environ.get("RANKCALL_TEST_PYTHON", sys.executable),
+        python,
         str(Path(__file__).with_name("zygote.py")),
     ]
     process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -114,7 +115,18 @@ class Outcome:
         return {place.line for place in finding.locations if place.file == str(self.script)}
 
 
-def run(folder, source, world=3, until=None, env=None, collective_timeout=None, joined=True, recorded=False, **policy):
+def run(
+    folder,
+    source,
+    world=3,
+    until=None,
+    env=None,
+    collective_timeout=None,
+    joined=True,
+    recorded=False,
+    python=PYTHON,
+    **policy,
+):
     """Runs until the ranks have ended, an error is found, or `until(outcome)` holds.
 
     With `recorded`, the ranks have the torch of `playback`.
@@ -123,11 +135,13 @@ def run(folder, source, world=3, until=None, env=None, collective_timeout=None, 
     script.with_name("log").write_text("")
     script.write_text((playback.PRELUDE if recorded else PRELUDE + "join()\n" * joined) + textwrap.dedent(source))
     options = Options(policy=Policy(**policy), collective_timeout=collective_timeout)
-    return asyncio.run(_run(Outcome(script), world, options, until or (lambda _: False), env or {}, recorded))
+    return asyncio.run(
+        _run(Outcome(script), world, options, until or (lambda _: False), env or {}, zygote(recorded, python))
+    )
 
 
-async def _run(outcome, world, options, until, variables, recorded):
-    process, news = zygote(recorded)
+async def _run(outcome, world, options, until, variables, forker):
+    process, news = forker
     listener = Listener()
     hub = ProbeHub("here", options, listener)
     await hub.open()

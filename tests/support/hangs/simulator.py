@@ -17,6 +17,7 @@ class Issued:
     number: int  # Among its group's collectives, or among the transfers of its kind, peer and tag.
     done: bool = False
     waited: bool = False
+    background: bool = False
 
 
 @dataclass
@@ -76,6 +77,9 @@ class Simulation:
         early = step.op in ("broadcast", "gather") and step.peer != rank  # These need only the root.
         needed = [step.peer] if early or step.op in ("send", "recv") else members
         theirs = [self._counterpart(rank, call, other) for other in needed]
+        if step.in_vain:
+            call.done = self.ranks[step.peer].ended and self.rng.random() < 0.1
+            return self.ranks[step.peer].ended
         if None in theirs or (step.op not in ("send", "recv") and len({_form(c.step) for c in [call, *theirs]}) > 1):
             return False
         call.done = True
@@ -102,6 +106,7 @@ class Simulation:
         elif step.op not in ("sleep", "exit", "new_group"):
             calls = state.calls[step.group]
             calls.append(Issued(step, 1 + sum(_series(call.step) == _series(step) for call in calls)))
+            calls[-1].background = lane is state.lanes[1]
             state.moves += 1
             if step.later:
                 lane.works[step.event] = calls[-1]
@@ -178,7 +183,7 @@ def _form(step):
 def _call(rank, issued):
     step = issued.step
     if _series(step):
-        return Call(op=step.op, peer=step.peer, tag=step.tag)
+        return Call(op=step.op, peer=step.peer, tag=step.tag, background=issued.background)
     own = () if step.op == "barrier" else ((rank + 1 if step.op == "all_to_all" else step.size,),)
     outputs = () if step.op == "gather" and step.peer != rank else own
     stack = [Frame("job.py", step.event)]
@@ -197,12 +202,12 @@ def _thread_view(lane, places):
     return ThreadView(name="lane", stack=stack, inside=inside, blocked=bool(inside), transfer=transfer)
 
 
-def watch(watchdog, pulses, snapshot, start, seconds):
+def watch(watchdog, progress, snapshot, start, seconds):
     """What a watchdog says, and when, about a job that stays as it is."""
     said = []
     for tick in range(round(seconds * 10)):
         now = start + tick / 10
-        watchdog.heard(pulses, now)
+        watchdog.heard(progress, now)
         findings = watchdog.judge(snapshot, now) if watchdog.wants_snapshot(now) else []
         said += [(now - start, finding) for finding in [*findings, *watchdog.remarks(now)]]
         if any(finding.is_error for finding in findings):
