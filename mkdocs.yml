@@ -33,4 +33,7 @@ nav:
       - limits.md
       - platforms.md
       - benchmarks.md
+      - glossary.md
       - architecture.md
+      - Contributing: CONTRIBUTING.md
+      - Changelog: CHANGELOG.md

@@ -1,4 +1,4 @@
-"""Brings into the manual what lives outside docs/: the README, the codes' pages and the examples."""
+"""Brings into the manual what lives outside docs/: the top-level pages, the codes' pages and the examples."""
 
 from pathlib import Path
 
@@ -17,6 +17,7 @@ MOVES = {
 
 def on_files(files, config):
     made = {"index.md": (ROOT / "README.md").read_text(), "codes/index.md": "# Finding codes\n\n"}
+    made |= {name: (ROOT / name).read_text() for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
     for page in sorted((ROOT / PAGES).glob("*.md")):
         made[f"codes/{page.name}"] = text = page.read_text()
         meaning = text.split("\n\n")[1].replace("\n", " ")
