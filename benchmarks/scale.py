@@ -74,7 +74,7 @@ def simulate(world: int) -> tuple[float, float, int, messages.Stop]:
     """Feeds a supervisor each node's bytes. Returns the time for one beat of all nodes and for the deciding look."""
     members = [Member(f"gpu-{node}", node * PER_NODE, PER_NODE) for node in range(world // PER_NODE)]
     raise_gc_threshold(world)
-    supervisor = Supervisor(Plan(run_id="", members=members, main_port=1), 0, range(len(members)), 0, str, linger=0)
+    supervisor = Supervisor(Plan(run_id="", members=members, main_port=1), 0, range(len(members)), 0, linger=0)
     beats = [link.pack(messages.Beat(0, [Progress(rank, 7, True) for rank in member.ranks])) for member in members]
     for tick in range(1, 100):
         now, began = tick / 10, time.process_time()

@@ -90,7 +90,7 @@ def wire(data):
         sends = [*roll.joined(1, message.info, "198.51.100.1", 0), *roll.tick(1), *roll.tick(9)]
     else:
         plan = Plan(run_id="run", members=[Member("n0", 0, 1), Member("n1", 1, 1)], main_port=1)
-        supervisor = Supervisor(plan, 0, range(2), 0, describe=str, linger=1)
+        supervisor = Supervisor(plan, 0, range(2), 0, linger=1)
         sends = [*supervisor.heard(0, messages.Failing(0, 0), 0), *supervisor.tick(1), *supervisor.heard(1, message, 1)]
         sends += [*supervisor.tick(3), *supervisor.tick(9)]
     for _, answer in sends:

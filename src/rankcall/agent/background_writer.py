@@ -16,10 +16,15 @@ class BackgroundWriter:
     def put(self, chore: Callable[[], object]) -> None:
         self._chores.put(chore)
 
-    def drain(self, timeout: float | None) -> None:
+    @property
+    def is_idle(self) -> bool:
+        return self._chores.empty()
+
+    def drain(self, timeout: float | None) -> bool:
+        """Waits for the chores so far, and says whether they were done in time."""
         done = threading.Event()
         self.put(done.set)
-        done.wait(timeout)
+        return done.wait(timeout)
 
     def _work(self) -> None:
         while True:

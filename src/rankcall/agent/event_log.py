@@ -19,13 +19,15 @@ from rankcall.coordinator.supervisor import MAX_WARNINGS
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
 from rankcall.model.secrets import redact_all
+from rankcall.model.training import Part
 from rankcall.record import segments
 from rankcall.record.folder import EVENTS
 from rankcall.wire.events import Began, Ended, Event, Heard, Lost, Record, Stopped
-from rankcall.wire.messages import Beat, Failing, Finished, Leaving, Notice
+from rankcall.wire.messages import Beat, Failing, Finished, Leaving, Notice, Profile, Training
 
-WRITE_EVERY = 1.0  # Seconds between writes while there are only beats. Any other event is written at once.
+WRITE_EVERY = 1.0  # Seconds between writes while the job runs as usual. Any other event is written at once.
 MAX_BACKLOG = 20_000  # Events. If the disk is this far behind, new ones are dropped.
+MAX_STANDING = 1024
 BATCH = 256  # Events in one write, which limits how far a segment can overshoot its size.
 
 
@@ -66,13 +68,13 @@ class EventLog:
             self._thread.join(timeout)
 
     def _put(self, event: Event) -> None:
-        is_beat = isinstance(event, Heard) and isinstance(event.message, Beat)
+        is_routine = isinstance(event, Heard) and isinstance(event.message, Beat | Profile | Training)
         # After a cause that the user ignores, the other ranks may beat for days and push that cause out of the log.
-        if (is_beat and self._stopped) or len(self._queue) >= MAX_BACKLOG:
+        if (is_routine and self._stopped) or len(self._queue) >= MAX_BACKLOG:
             return
         self._stopped = self._stopped or isinstance(event, Stopped)
         self._queue.append(event)
-        if not is_beat:
+        if not is_routine:
             self._urgent.set()
 
     def _work(self) -> None:
@@ -115,6 +117,12 @@ class EventLog:
                 self._standing.pop(("lost", node), None)
                 if isinstance(message, Failing | Finished | Leaving):
                     self._standing.setdefault((type(message), node, getattr(message, "rank", None)), event)
+                for part in message.samples if isinstance(message, Training) else ():
+                    if isinstance(part, Part) and len(self._standing) < MAX_STANDING:  # Later fingerprints refer to it.
+                        alone = structs.replace(
+                            event, message=Training(self._began.attempt if self._began else 0, [part])
+                        )
+                        self._standing[part.rank, part.key] = alone
                 for finding in message.findings if isinstance(message, Notice) else ():
                     if len(self._warnings) < MAX_WARNINGS:
                         self._warnings.setdefault(finding.key, finding)

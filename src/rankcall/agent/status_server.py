@@ -1,4 +1,4 @@
-"""Where `rankcall status` asks a running agent: a Unix socket in a private folder, which answers with the table."""
+"""Where `rankcall status` asks a running agent: a Unix socket in a private folder, which answers with a JobStatus."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,10 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
+import msgspec
+
 from rankcall.agent.journal import Journal
+from rankcall.model.status import JobStatus
 from rankcall.record.folder import Presence
 
 TIMEOUT = 10.0
@@ -14,11 +17,11 @@ TIMEOUT = 10.0
 
 @contextlib.asynccontextmanager
 async def serve_status(
-    folder: Path, host: str, journal: Journal, status: Callable[[], Awaitable[str]]
+    folder: Path, host: str, journal: Journal, status: Callable[[], Awaitable[JobStatus]]
 ) -> AsyncIterator[None]:
     async def serve(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(asyncio.TimeoutError), contextlib.closing(writer):
-            writer.write((await asyncio.wait_for(status(), TIMEOUT)).encode(errors="replace"))
+            writer.write(msgspec.json.encode(await asyncio.wait_for(status(), TIMEOUT)))
 
     path = os.fspath(folder / "status")
     with contextlib.ExitStack() as undo:

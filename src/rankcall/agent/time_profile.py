@@ -3,9 +3,8 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Protocol
 
-from rankcall.agent.monitor.redact import Redactor
 from rankcall.model.calls import Frame
 from rankcall.model.ranks import RankView
 from rankcall.model.stacks import user_frame
@@ -23,11 +22,18 @@ _KINDS: dict[str, Kind] = {
 }
 
 
+class Redactor(Protocol):
+    def prepare(self, view: RankView, with_source: bool) -> RankView: ...
+
+
 class TimeProfile:
     def __init__(self, redactor: Redactor) -> None:
         self._counts: Counter[tuple[int, Kind, Frame | None]] = Counter()
         self._redactor = redactor
         self._with_source = functools.lru_cache(maxsize=MAX_PLACES)(self._read_source)
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
 
     def add(self, rank: int, samples: Iterable[tuple[bool, Stack]]) -> None:
         for waiting, stack in samples if len(self._counts) < MAX_PLACES else ():

@@ -9,14 +9,16 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+from rankcall.config.errors import invalid
 from rankcall.model import measurements, words
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding, Refusal, Report
+from rankcall.model.finding import Report
 from rankcall.model.measurements import Measurements
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import JobSnapshot
 from rankcall.model.secrets import redact_all
-from rankcall.record import folder
+from rankcall.model.status import STEP_TIMES_FILE, StepTimes
+from rankcall.record import folder, history
 from rankcall.report import json, terminal
 
 CODES = [code.value for code in Code]
@@ -29,6 +31,7 @@ class Explained(NamedTuple):
     snapshot: JobSnapshot | None = None
     plan: Plan | None = None
     measurements: Measurements | None = None
+    steps: StepTimes | None = None
 
 
 def main(argv: Sequence[str]) -> int:
@@ -36,16 +39,27 @@ def main(argv: Sequence[str]) -> int:
     names: list[str] = options.inputs
     if not names or (len(names) == 1 and names[0] in CODES and not os.path.exists(names[0])):
         if options.json or options.html or options.replay:
-            raise _refusal("--json, --html and --replay need a run folder or logs", "Name them; `-` is standard input.")
+            raise invalid("--json, --html and --replay need a run folder or logs", "Name them; `-` is standard input.")
         _write(_page(names[0]) if names else _list_of_codes())
         return 0
-    _check(names, options.html)
+    names = [name if name == "-" or os.path.exists(name) else _run_or_same(name) for name in names]
+    _check(names)
+    check_page(options.html)
     explained = _replayed(names) if options.replay else _run_folder(names) or _logs(names)
-    report = redact_all(explained.report, os.environ)
-    _write(json.encode(report).decode() if options.json else _text(report, explained.title))
-    if options.html:
-        _save_page(explained._replace(report=report), Path(options.html))
+    show(explained, options.json, options.html)
     return 0
+
+
+def show(explained: Explained, as_json: bool, page: str | None) -> None:
+    report = redact_all(explained.report, os.environ)
+    _write(json.encode(report).decode() if as_json else _text(report, explained.title))
+    if page:
+        _save_page(explained._replace(report=report), Path(page))
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,28 +73,31 @@ def _parser() -> argparse.ArgumentParser:
         "inputs",
         nargs="*",
         metavar="CODE | RUN | LOG | -",
-        help="a finding code; a run folder; or one job's logs, folders of logs and Flight Recorder dumps",
+        help="a finding code; a run folder, or `last`; or one job's logs, folders of logs and Flight Recorder dumps",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
+    add_output_flags(parser)
     parser.add_argument("--replay", action="store_true", help="judge a run's recording again, with today's rules")
     return parser
 
 
-def _refusal(summary: str, fix: str) -> Refusal:
-    return Refusal(Finding(code=Code.CONFIG_INVALID, summary=summary, fix=fix))
+def _run_or_same(name: str) -> str:
+    found = history.find(name, os.environ)
+    return str(found) if found.exists() else name
 
 
-def _check(names: Sequence[str], page: str | None) -> None:
+def _check(names: Sequence[str]) -> None:
     for name in names:
         if name != "-" and not os.path.exists(name):
             near = difflib.get_close_matches(name.lower().replace("_", "-"), CODES, n=1, cutoff=0.7)
             general = "Check the path, or run `rankcall explain` for the list of codes."
             fix = f"Did you mean `rankcall explain {near[0]}`?" if near else general
-            raise _refusal(f"{name} is no file, folder or finding code", fix)
-    # `--html *.log` would otherwise overwrite the first log.
+            raise invalid(f"{name} is no file, folder or finding code", fix)
+
+
+def check_page(page: str | None) -> None:
+    """`--html *.log` must not overwrite the first log."""
     if page and os.path.isfile(page) and os.path.getsize(page) and not page.lower().endswith((".html", ".htm")):
-        raise _refusal(f"--html would overwrite {page}, which is not named like a page", "Give --html a new file.")
+        raise invalid(f"--html would overwrite {page}, which is not named like a page", "Give --html a new file.")
 
 
 def _page(code: str) -> str:
@@ -107,6 +124,7 @@ def _run_folder(names: Sequence[str]) -> Explained | None:
         next(filter(None, (folder.load(side, "scene.json", JobSnapshot) for side in sides)), None),
         next(filter(None, (folder.load(side, "plan.json", Plan) for side in sides)), None),
         next(filter(None, (folder.load(side, measurements.FILE, Measurements) for side in sides)), None),
+        next(filter(None, (folder.load(side, STEP_TIMES_FILE, StepTimes) for side in sides)), None),
     )
 
 
@@ -153,11 +171,11 @@ def _write(text: str) -> None:
 def _save_page(explained: Explained, path: Path) -> None:
     from rankcall.report import html  # jinja2 is loaded only for a page.
 
-    title, report, snapshot, plan, measured = explained
-    page = html.render(report, title, snapshot=snapshot, plan=plan, measurements=measured, environ=os.environ)
+    title, report, snapshot, plan, measured, steps = explained
+    page = html.render(
+        report, title, snapshot=snapshot, plan=plan, measurements=measured, steps=steps, environ=os.environ
+    )
     try:
         path.write_text(page, "utf-8")
     except OSError as error:
-        raise _refusal(
-            f"{path} cannot be written: {error.strerror}", "Give --html a file that you may write."
-        ) from None
+        raise invalid(f"{path} cannot be written: {error.strerror}", "Give --html a file that you may write.") from None

@@ -33,15 +33,16 @@ def watch(
     watcher = Watcher(options, journal)
     try:
         code = asyncio.run(watcher.run(command, {**environ, "RANKCALL_RUN_DIR": os.fspath(journal.folder.path)}))
-        if not took_over(journal) and not watcher.attempts:
+        journal.alerts.muted = took_over(journal)
+        if not journal.alerts.muted and not watcher.attempts:
             journal.note([agent_faults.nothing_watched(command[0])])
         if code:
             journal.fail(agent_faults.failed_unexplained(watcher.host, command[0], code))
         else:
-            journal.retry(max(0, watcher.attempts - 1))  # Whatever went wrong, the command got over it.
+            journal.retry(max(0, watcher.attempts - 1), restarts=False)  # Whatever went wrong, the command got over it.
         status = code if code >= 0 else 128 - code
     except Refusal as refusal:
         status = refusal.status
         journal.fail(refusal.finding)
-    journal.close(show_cause=not journal.ignores_cause)
+    journal.close(status, show_cause=not journal.ignores_cause, quiet_since_shown=watcher.quiet_since_cause)
     return status

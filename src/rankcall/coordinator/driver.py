@@ -9,13 +9,12 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Iterable
 from typing import TYPE_CHECKING, Any
 
 from rankcall.coordinator.actions import EVERYONE, MAIN, Send
 from rankcall.coordinator.roll_call import RollCallState
 from rankcall.coordinator.supervisor import TICK, Supervisor
-from rankcall.model.ranks import JobSnapshot
 from rankcall.model.rendezvous import NodeInfo
 from rankcall.wire import handshake, sockets
 from rankcall.wire.background import Tasks
@@ -49,10 +48,10 @@ class Coordinator:
         info: NodeInfo,
         listener: socket.socket,
         token: "Token | None",
-        describe: Callable[[JobSnapshot], str],
+        describe: object = None,  # TRANSITION
         record: Record = discard,
     ) -> None:
-        self._info, self._token, self._describe, self._record = info, token, describe, record
+        self._info, self._token, self._record = info, token, record
         self._key = os.urandom(16).hex()
         several = info.shape.nodes.value > 1
         self.control = sockets.listen(0) if several else None
@@ -194,9 +193,7 @@ class Coordinator:
             link.close()
         self._links, self._places = dict(enumerate(links)), {link: node for node, link in enumerate(links)}
         self._outsiders = set() if self._token else self._roll.with_another_script()
-        self._supervisor = Supervisor(
-            self._roll.plan, MAIN, self._links, time.monotonic(), self._describe, STORE_LINGER, self._record
-        )
+        self._supervisor = Supervisor(self._roll.plan, MAIN, self._links, time.monotonic(), STORE_LINGER, self._record)
 
     def _seat(self, place: int, link: Link) -> None:
         self._links[place], self._places[link] = link, place

@@ -84,7 +84,7 @@ class _Stretch:
         self.snapshot: JobSnapshot | None = None
         self.notices = {each.key: each for each in began.warnings if each.code not in began.plan.policy.ignore}
         self._supervisor = Supervisor(
-            began.plan, began.judge, began.linked, began.time, str, began.linger, discard, began.attempt, began.warnings
+            began.plan, began.judge, began.linked, began.time, began.linger, discard, began.attempt, began.warnings
         )
         self._asked: dict[int, int] = {}  # By node: the number of the snapshot that it owes.
         live = list(takewhile(lambda event: not isinstance(event, Stopped | Ended), events[1:]))

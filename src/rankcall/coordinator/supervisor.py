@@ -4,17 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from msgspec import structs
+
 from rankcall.coordinator.actions import EVERYONE, Send
+from rankcall.coordinator.job_progress import JobProgress
+from rankcall.coordinator.job_slowdown import SlowdownWatch
+from rankcall.coordinator.job_stall import StallWatch
 from rankcall.coordinator.liveness import Liveness
 from rankcall.coordinator.training import TrainingJudge
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose import agent_faults
 from rankcall.diagnose.crash.root_cause import awaits_status, root_cause
+from rankcall.diagnose.job import stalled, status
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Severity
 from rankcall.model.nodes import NodeView
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import Absence, JobSnapshot, RankView
+from rankcall.model.status import JobStatus, Row
 from rankcall.wire import messages
 from rankcall.wire.events import Began, Heard, Lost, Record, Stopped, discard
 from rankcall.wire.messages import Evidence, Message, Notice, Over, Start, Stop, TakeSnapshot
@@ -24,11 +31,13 @@ T = TypeVar("T")
 TICK = 0.1  # Seconds between two calls of `tick`.
 SETTLE = 0.25  # After the first failure, so that ranks that fail alike are named together.
 SNAPSHOT_TIMEOUT = 2.5
+SIGNAL_TIMEOUT = 0.7  # For a snapshot before a signal is passed on, which it may delay by a second at most.
 SNAPSHOT_AGAIN = 0.25
 # While only bystanders have failed, the cause may still show: a core dump in progress, a dead launcher's reaper.
 TIMEOUT = {Code.CAUSE_UNKNOWN: 3.5, Code.NODE_LOST: 1.5}
 STATUS_TIMEOUT = 7.0  # For a rank whose script has ended to exit. It may hang as it does, so this has a limit.
 RESTART_TIMEOUT = 15.0
+STALLED = 5.0  # A rank that had not moved for so long at a snapshot, and has not since, is still at that line.
 MAX_WARNINGS = 200
 MAX_RANKS_SHARED = 64  # Beyond this the evidence stays with the judge: sending it to all would grow quadratically.
 # Starting again would end the same way.
@@ -41,24 +50,40 @@ SETTINGS_ERRORS = {
 @dataclass
 class _PendingSnapshot:
     number: int
-    began: float
+    deadline: float
     awaited: set[int]
     views: dict[int, Sequence[RankView]] = field(default_factory=dict)
 
 
-@dataclass
 class _Attempt:
-    number: int
-    watchdog: Watchdog
-    training: TrainingJudge
-    failed: list[int] = field(default_factory=list)  # Ranks, in the order that we heard of them.
-    failed_at: float = 0
-    judge_at: float = 0
-    status_due: float | None = None  # When we stop waiting for a leaving rank's exit status.
-    finished: dict[int, Sequence[RankView]] = field(default_factory=dict)
-    ready: set[int] = field(default_factory=set)  # For the next attempt.
-    stop: Stop | None = None
-    over: bool = False
+    def __init__(self, number: int, plan: Plan) -> None:
+        self.number = number
+        self.watchdog, self.training = Watchdog(plan.policy), TrainingJudge(plan)
+        self.progress, self.stall, self.slowdown = JobProgress(), StallWatch(plan), SlowdownWatch(plan.world)
+        self.failed: list[int] = []  # Ranks, in the order that we heard of them.
+        self.failed_at = self.judge_at = 0.0
+        self.status_due: float | None = None  # When we stop waiting for a leaving rank's exit status.
+        self.finished: dict[int, Sequence[RankView]] = {}
+        self.ready: set[int] = set()  # For the next attempt.
+        self.latest: dict[int, RankView] = {}  # The last view of each rank while it lived.
+        self.signal: tuple[messages.Leaving, float] | None = None  # It waits for a snapshot; the ranks' idle time then.
+        self.stop: Stop | None = None
+        self.over = False
+
+    def hear_beat(self, node: int, beat: messages.Beat, now: float) -> None:
+        self.watchdog.heard(beat.pulses, now)
+        self.stall.heard(node, beat.idleness, now)
+        if lap := self.progress.heard(beat.pulses, now):
+            self.slowdown.completed(lap)
+
+    def wants_snapshot(self, now: float) -> bool:
+        return self.watchdog.wants_snapshot(now) or self.stall.wants_snapshot(now) or self.slowdown.is_due
+
+    def before_signal(self, view: RankView) -> RankView:
+        """A scheduler signals ranks and launcher at once. An earlier view holds for a rank that has not moved since."""
+        earlier, pulse = self.latest.get(view.rank), self.progress.pulse(view.rank)
+        unmoved = earlier and pulse and earlier.moves == pulse.moves and earlier.still >= STALLED
+        return earlier if earlier and unmoved and (view.ending or not view.stack) else view
 
 
 class Supervisor:
@@ -74,7 +99,6 @@ class Supervisor:
         judge: int,
         linked: Iterable[int],
         now: float,
-        describe: Callable[[JobSnapshot], str],
         linger: float,
         record: Record = discard,
         attempt: int = 0,
@@ -82,10 +106,10 @@ class Supervisor:
     ) -> None:
         """`attempt` and `warnings` are for taking up a job that another supervisor began."""
         self._record, self._now = record, now
-        self._plan, self._judge, self._describe, self._linger = plan, judge, describe, linger
+        self._plan, self._judge, self._linger = plan, judge, linger
         self._nodes = frozenset(range(len(plan.members)))
         self._liveness = Liveness(plan, linked, now)
-        self._attempt = _Attempt(attempt, Watchdog(plan.policy), TrainingJudge(plan))
+        self._attempt = _Attempt(attempt, plan)
         self._pending: _PendingSnapshot | None = None
         self._snapshots = 0
         self._hardware: dict[int, NodeView | None] = {}  # What each node told last.
@@ -101,18 +125,19 @@ class Supervisor:
         if not isinstance(message, messages.Parcel | messages.Status):
             self._record(Heard(now, node, message))
         match message:
-            case messages.Beat(attempt.number, pulses):
-                self._contained(lambda: attempt.watchdog.heard(pulses, now), None)
+            case messages.Beat(attempt.number):
+                self._contained(lambda: attempt.hear_beat(node, message, now), None)
             case messages.Training(attempt.number, samples):
                 self._contained(lambda: attempt.training.heard(node, samples, now), None)
+            case messages.Profile(attempt.number, spent):
+                attempt.slowdown.heard(spent)
             case messages.Notice(findings):
                 # A node may repeat itself or flood us; the others hear each notice once.
-                fresh = self._remember(finding for finding in findings if not finding.is_error)
-                return [Send(EVERYONE, Notice(fresh))] if fresh else []
+                return self._notify(self._remember(finding for finding in findings if not finding.is_error))
             case messages.Parcel(to, step, content) if self._judge in (node, to):
                 return [Send(to, messages.Parcel(node, step, content))]
             case messages.Failing(attempt.number, rank):
-                if not attempt.failed:
+                if not attempt.failed and not attempt.signal:
                     attempt.failed_at, attempt.judge_at, self._pending = now, now + SETTLE, None
                 if len(attempt.failed) < self._plan.world:
                     attempt.failed.append(rank)
@@ -124,12 +149,18 @@ class Supervisor:
             case messages.Finished(attempt.number, views, hardware):
                 self._hardware[node] = hardware
                 attempt.finished[node] = self._own(node, views)
+                attempt.stall.finished(node)
                 return self._close(now) if len(attempt.finished) == len(self._nodes) else []
             case messages.Ready(number) if number == attempt.number + 1:
                 attempt.ready.add(node)
                 return self._restart(now) if attempt.ready == self._nodes else []
-            case messages.Leaving(cause, signal) if not (attempt.stop and attempt.stop.final):
+            case messages.Leaving(cause, signal) if not (attempt.signal or (attempt.stop and attempt.stop.final)):
+                if cause.code is Code.INTERRUPTED and attempt.progress.has_ranks and not (attempt.stop or attempt.over):
+                    attempt.signal = message, attempt.stall.idle_for(now)
+                    return self._ask_for_snapshot(now + SIGNAL_TIMEOUT)
                 return [self._stop(cause.at(Severity.ERROR), signal=signal)]
+            case messages.Status(look=False):
+                return [Send(node, messages.Status(self._status(None), look=False))]
             case messages.Status():
                 self._curious.add(node)
         return []
@@ -149,21 +180,23 @@ class Supervisor:
         attempt, self._now = self._attempt, now
         notices = self._liveness.tick(now, attempt.finished)
         if not (attempt.stop or attempt.failed or attempt.over):
-            notices += self._contained(lambda: attempt.watchdog.remarks(now), [])
+            notices += self._contained(lambda: attempt.watchdog.remarks(now) + attempt.stall.remarks(now), [])
         if not (attempt.stop or attempt.over):
             notices += self._remember(self._contained(lambda: attempt.training.findings(now), []))
         notices, self._troubles = notices + self._remember(self._troubles), []
-        sends = [Send(EVERYONE, Notice(notices))] if notices and not attempt.stop else []
+        sends = [] if attempt.stop else self._notify(notices)
         if pending := self._pending:
-            if pending.awaited <= self._liveness.absent or now - pending.began > SNAPSHOT_TIMEOUT:
+            if pending.awaited <= self._liveness.absent or now > pending.deadline:
                 sends += self._conclude(pending, now)
         elif self._wants_snapshot(now):
-            self._snapshots += 1
-            self._pending = _PendingSnapshot(
-                self._snapshots, now, set(self._nodes - self._liveness.absent - attempt.finished.keys())
-            )
-            sends += [Send(node, TakeSnapshot(self._snapshots)) for node in self._pending.awaited]
+            sends += self._ask_for_snapshot(now + SNAPSHOT_TIMEOUT)
         return sends + self._close(now) + (self._restart(now) if attempt.ready else [])
+
+    def _ask_for_snapshot(self, deadline: float) -> list[Send]:
+        self._snapshots += 1
+        awaited = set(self._nodes - self._liveness.absent - self._attempt.finished.keys())
+        self._pending = _PendingSnapshot(self._snapshots, deadline, awaited)
+        return [Send(node, TakeSnapshot(self._snapshots)) for node in awaited]
 
     def _wants_snapshot(self, now: float) -> bool:
         attempt = self._attempt
@@ -171,18 +204,23 @@ class Supervisor:
             return bool(self._curious)
         if attempt.failed:
             return now >= attempt.judge_at
-        return self._contained(lambda: attempt.watchdog.wants_snapshot(now), False)
+        return self._contained(lambda: attempt.wants_snapshot(now), False)
 
     def _conclude(self, pending: _PendingSnapshot, now: float) -> list[Send]:
         self._pending, attempt = None, self._attempt
         snapshot = self._snapshot(pending)
-        table = self._contained(lambda: self._describe(snapshot), "") if self._curious else ""
-        sends = [Send(node, messages.Status(table)) for node in self._curious]
+        answer = self._status(snapshot) if self._curious else None
+        sends = [Send(node, messages.Status(answer)) for node in self._curious]
         self._curious.clear()
         if attempt.stop or attempt.over:
             return sends
+        if attempt.signal:
+            return sends + self._pass_signal_on(*attempt.signal, snapshot)
+        attempt.latest |= {view.rank: view for view in snapshot.ranks if view.stack and not view.ending}
         if not attempt.failed:
             findings: list[Finding] = self._contained(lambda: attempt.watchdog.judge(snapshot, now), [])
+            findings += self._contained(lambda: attempt.stall.judge(snapshot, now), [])
+            findings += self._contained(lambda: attempt.slowdown.judge(snapshot), [])
             return sends + self._announce(
                 [each for each in findings if not self._is_early(each, snapshot, now)], snapshot
             )
@@ -197,6 +235,17 @@ class Supervisor:
             return [*sends, self._stop(cause, final=False, signal="")]
         return sends + self._announce([cause], snapshot)
 
+    def _pass_signal_on(self, leaving: messages.Leaving, idle: float, snapshot: JobSnapshot) -> list[Send]:
+        snapshot = structs.replace(snapshot, ranks=[self._attempt.before_signal(view) for view in snapshot.ranks])
+        cause = self._contained(lambda: stalled.with_places(leaving.cause, snapshot, idle), leaving.cause)
+        self._attempt.signal = None
+        return [self._evidence(snapshot), self._stop(cause.at(Severity.ERROR), signal=leaving.signal)]
+
+    def _status(self, snapshot: JobSnapshot | None) -> JobStatus:
+        rows: list[Row] = self._contained(lambda: status.rows(snapshot) if snapshot else [], [])
+        paces = self._attempt.progress.paces(self._now)
+        return JobStatus(world=self._plan.world, attempt=self._attempt.number, rows=rows, ranks=paces)
+
     def _is_early(self, finding: Finding, snapshot: JobSnapshot, now: float) -> bool:
         """Whether an error should wait for an exit status that may overturn it. A later snapshot finds it again."""
         if not (finding.is_error and awaits_status(finding, snapshot)):
@@ -209,12 +258,24 @@ class Supervisor:
         findings = [finding for finding in findings if finding.code not in self._plan.policy.ignore]
         if not findings:
             return []
-        sends = [Send(EVERYONE if snapshot.world <= MAX_RANKS_SHARED else self._judge, Evidence(snapshot))]
-        if notices := [finding for finding in findings if not finding.is_error]:
-            sends.append(Send(EVERYONE, Notice(notices)))
-        if cause := next((finding for finding in findings if finding.is_error), None):
+        sends = [self._evidence(snapshot), *self._notify([each for each in findings if not each.is_error])]
+        if not self._attempt.stop and (cause := next((finding for finding in findings if finding.is_error), None)):
             sends.append(self._stop(cause, final=cause.code in SETTINGS_ERRORS or bool(self._liveness.closed)))
         return sends
+
+    def _evidence(self, snapshot: JobSnapshot) -> Send:
+        return Send(EVERYONE if snapshot.world <= MAX_RANKS_SHARED else self._judge, Evidence(snapshot))
+
+    def _notify(self, notices: Sequence[Finding]) -> list[Send]:
+        """Tells all nodes. The first warning that `stop_on` names ends the job, unless it is ending already."""
+        attempt, policy = self._attempt, self._plan.policy
+        codes = frozenset() if attempt.stop or attempt.failed or attempt.signal else policy.stop_on - policy.ignore
+        cause = next((notice for notice in notices if notice.is_warning_among(codes)), None)
+        others = [notice for notice in notices if notice is not cause]
+        return [
+            *([Send(EVERYONE, Notice(others))] if others else []),
+            *([self._stop(cause.escalated())] if cause else []),
+        ]
 
     def _stop(self, cause: Finding, final: bool = True, signal: str = "SIGTERM") -> Send:
         self._record(Stopped(self._now))
@@ -240,7 +301,7 @@ class Supervisor:
     def _close(self, now: float) -> list[Send]:
         """Ends the attempt once no node's ranks can need the store any more."""
         attempt = self._attempt
-        if attempt.over or (attempt.failed and not attempt.stop):
+        if attempt.over or ((attempt.failed or attempt.signal) and not attempt.stop):
             return []
         linger = 0 if attempt.stop else self._linger
         for node in self._nodes - attempt.finished.keys():
@@ -252,15 +313,14 @@ class Supervisor:
         views = [view for node in sorted(attempt.finished) for view in attempt.finished[node]] if succeeded else []
         snapshot = JobSnapshot(world=self._plan.world, ranks=views)
         last += self._contained(lambda: attempt.watchdog.finish(snapshot), [])
-        return [*([Send(EVERYONE, Notice(last))] if last else []), Send(EVERYONE, Over(attempt.number))]
+        return [*self._notify(last), Send(EVERYONE, Over(attempt.number))]
 
     def _restart(self, now: float) -> list[Send]:
         attempt = self._attempt
         if attempt.stop and attempt.stop.final:
             return []
         if attempt.ready == self._nodes:
-            self._attempt = _Attempt(attempt.number + 1, Watchdog(self._plan.policy), TrainingJudge(self._plan))
-            self._pending = None
+            self._attempt, self._pending = _Attempt(attempt.number + 1, self._plan), None
             self._record_beginning()
             return [Send(EVERYONE, Start(self._attempt.number))]
         if gone := [node for node in self._liveness.absent if self._liveness.silent_for(node, now) > RESTART_TIMEOUT]:

@@ -1,12 +1,16 @@
 """What rankcall tells its user, in the shape of `report.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from datetime import datetime
 from enum import Enum
 from typing import Literal
 
 from msgspec import Struct, field, structs
 
 from rankcall.model.codes import Code
+
+# What is wrong in a job that may well end with status 0.
+TRAINING_CODES = {Code.WEIGHTS_DIVERGED, Code.NOT_FINITE, Code.DATA_DUPLICATED, Code.DATA_NOT_RESHUFFLED}
 
 
 class Severity(str, Enum):
@@ -76,6 +80,13 @@ class Finding(Struct, frozen=True, kw_only=True):
         """The same finding at another severity."""
         return structs.replace(self, severity=severity)
 
+    def escalated(self) -> "Finding":
+        """A warning as the error that `stop_on` makes of it."""
+        return self.at(Severity.ERROR).noting(f"This stops the job because stop_on names {self.code}.")
+
+    def is_warning_among(self, codes: Container[Code]) -> bool:
+        return self.severity is Severity.WARNING and self.code in codes
+
     def noting(self, *evidence: str) -> "Finding":
         """The same finding with more evidence."""
         return structs.replace(self, evidence=[*self.evidence, *evidence])
@@ -108,6 +119,14 @@ class Report(Struct, kw_only=True):
     findings: list[Finding] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
+    # A report that was made from logs, by a replay, or by release 0.1 lacks these.
+    command: Sequence[str] = ()
+    program: str = ""  # The script or tool.
+    folder: str = ""  # In which the command ran.
+    job_id: str = ""
+    started: datetime | None = None
+    ended: datetime | None = None
+    exit_status: int | None = None  # None while it runs, and if the launcher was killed.
 
 
 class Refusal(Exception):

@@ -1,11 +1,19 @@
 """The state of a running job. `rankcall status --json` prints a JobStatus, so its field names are public."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct, field
 
 from rankcall.model.calls import Frame
+from rankcall.model.codes import Code
+from rankcall.model.finding import Severity
+from rankcall.model.ranks import RankView
+
+STEP_TIMES_FILE = "steps.json"
+MAX_POINTS = 720
+MAX_MARKS = 40
 
 
 class Idleness(Struct, frozen=True, omit_defaults=True):
@@ -20,7 +28,7 @@ class Pace(Struct, frozen=True, kw_only=True):
 
     rank: int
     steps: int = 0  # Optimizer steps in this attempt.
-    steps_per_second: float | None = None  # This and the next are over the last 5 to 10 s, once those have passed.
+    steps_per_second: float | None = None  # This and the next are over the last 4 s or more, once those have passed.
     waiting_share: float | None = None  # Of its time, spent waiting inside torch.distributed.
     seconds_since_progress: float = 0  # Since its last optimizer step or call of torch.distributed.
 
@@ -49,10 +57,28 @@ class Row(Struct, frozen=True, kw_only=True):
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):
-    world: int
+    world: int = 0
     attempt: int = 0
     rows: Sequence[Row] = ()
     ranks: Sequence[Pace] = ()
+    note: str = ""  # Why there are no rows.
+
+    @property
+    def steps_per_second(self) -> float | None:
+        rates = [pace.steps_per_second for pace in self.ranks if pace.steps_per_second is not None]
+        return statistics.median_low(rates) if rates else None
+
+
+class SampledJob(Struct, frozen=True):
+    """What `rankcall attach` has seen of one job on one host. A view's `still` is how long its stack did not change."""
+
+    name: str
+    world: int
+    host: str
+    launcher: int  # The pid of a rank's parent.
+    views: Sequence[RankView]
+    idleness: Idleness | None
+    has_spy: bool  # py-spy is installed there.
 
 
 class TimeSpent(Struct, frozen=True, array_like=True):
@@ -62,3 +88,23 @@ class TimeSpent(Struct, frozen=True, array_like=True):
     kind: Literal["data", "saving", "waiting", "compute"]  # Waiting is for other ranks, and compute is all the rest.
     frame: Frame | None
     samples: int
+
+
+class StepTimes(Struct):
+    """The step time over a run and when each finding came, in seconds since the launcher started."""
+
+    points: list[tuple[float, float]] = field(default_factory=list)  # A time, and the seconds that a step took then.
+    marks: list[tuple[float, Code, Severity]] = field(default_factory=list)
+    spacing: float = 0  # The least time between two points, which grows with the run so that the file does not.
+
+    def add(self, at: float, step_time: float) -> None:
+        if not self.points or at - self.points[-1][0] >= self.spacing:
+            self.points.append((round(at, 1), float(f"{step_time:.4g}")))
+        if len(self.points) > MAX_POINTS:
+            pairs = [self.points[start : start + 2] for start in range(0, len(self.points), 2)]
+            self.points = [(pair[-1][0], statistics.mean(seconds for _, seconds in pair)) for pair in pairs]
+            self.spacing = (at - self.points[0][0]) / len(self.points)
+
+    def mark(self, at: float, code: Code, severity: Severity) -> None:
+        if severity is Severity.ERROR or (severity is Severity.WARNING and len(self.marks) < MAX_MARKS):
+            self.marks.append((round(at, 1), code, severity))

@@ -35,7 +35,7 @@ class Presence(msgspec.Struct, frozen=True):
 
     host: str
     pid: int
-    socket: str
+    socket: str  # Empty until the roll call is over.
 
 
 class RunFolder:
@@ -55,7 +55,7 @@ class RunFolder:
         self._make()
         shutil.rmtree(self.own / EVENTS, ignore_errors=True)
         for folder in (self.path, self.own):
-            for name in ("plan.json", "scene.json", "measurements.json"):
+            for name in ("plan.json", "scene.json", "measurements.json", "steps.json"):
                 (folder / name).unlink(missing_ok=True)
 
     def write(self, name: str, content: bytes) -> None:

@@ -1,4 +1,7 @@
-"""Everything that agents and the coordinator say to each other."""
+"""Everything that agents and the coordinator say to each other.
+
+Recordings store what agents say, as JSON. So that old ones still replay, add fields with defaults and rename none.
+"""
 
 from collections.abc import Sequence
 
@@ -9,9 +12,10 @@ from rankcall.model.nodes import NodeView
 from rankcall.model.plan import Plan
 from rankcall.model.ranks import JobSnapshot, Progress, RankView
 from rankcall.model.rendezvous import NodeInfo
+from rankcall.model.status import Idleness, JobStatus, TimeSpent
 from rankcall.model.training import Sample
 
-VERSION = 2  # Raised when an older agent would misread a message. A new field with a default does not need it.
+VERSION = 3  # Raised when an older agent would misread a message. A new field with a default does not need it.
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -63,6 +67,7 @@ class Beat(_Message, frozen=True):
 
     attempt: int = 0
     pulses: Sequence[Progress] = ()
+    idleness: Idleness | None = None
 
 
 class Training(_Message, frozen=True):
@@ -72,6 +77,13 @@ class Training(_Message, frozen=True):
     samples: Sequence[Sample]
 
 
+class Profile(_Message, frozen=True):
+    """Where this node's ranks have spent their time since its last Profile."""
+
+    attempt: int
+    spent: Sequence[TimeSpent]
+
+
 class Notice(_Message, frozen=True):
     """Warnings and notes. One from an agent is passed on to all."""
 
@@ -79,7 +91,7 @@ class Notice(_Message, frozen=True):
 
 
 class Parcel(_Message, frozen=True):
-    """A trial's entry or answer. `node` is the receiver on the way in, and the sender on the way out."""
+    """Preflight's entry or answer. `node` is the receiver on the way in, and the sender on the way out."""
 
     node: int
     step: int
@@ -148,12 +160,13 @@ class Evidence(_Message, frozen=True):
 
 
 class Status(_Message, frozen=True):
-    """`rankcall status`: empty as the question, the table as the answer."""
+    """Asks for the job's state, or answers. Without `look` it has only what the pulses tell, and no rows."""
 
-    table: str = ""
+    answer: JobStatus | None = None
+    look: bool = True
 
 
 Message = (
     Hello | Welcome | OtherJob | Ask | Waiting | Agreed | Rejoin | Beat | Notice | Parcel | Ready | Start | Failing
-    | TakeSnapshot | Views | Finished | Leaving | Stop | Over | Evidence | Status | Training
+    | TakeSnapshot | Views | Finished | Leaving | Stop | Over | Evidence | Status | Training | Profile
 )  # fmt: skip

@@ -12,7 +12,6 @@ import pytest
 from support.launching import PRELUDE, read_report, until
 
 
-@pytest.mark.fires("watch-degraded")
 def test_job_survives_a_run_folder_that_cannot_be_made(bench):
     bench.script("print('trained')")
     run = bench.start("torchrun --run_dir job.py/run job.py")

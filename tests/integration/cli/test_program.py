@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 
 import pytest
 
@@ -75,3 +76,36 @@ def test_trl_trains_under_the_watchdog(bench):
     assert run.process.wait(400) == 0, run.stderr
     assert "no rank was ever watched" not in run.succeeds().stderr
     assert (bench.folder / "out" / "model.safetensors").exists()
+
+
+STARTS_ITS_OWN_RANKS = """
+    import subprocess, torch, torch.distributed as dist
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    if rank == 0:
+        subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, "LOCAL_RANK": "1"})
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    try:
+        if rank == 0:
+            dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
+        dist.barrier()
+    finally:
+        os._exit(1)  # Without a traceback, should the other rank be ended first.
+"""
+
+
+@pytest.mark.fires("collective-mismatch")
+def test_hang_in_a_script_that_starts_its_own_ranks_is_printed_once_and_exits_1(bench):
+    bench.script(STARTS_ITS_OWN_RANKS)
+    run = bench.start("python job.py", stderr=subprocess.PIPE, text=True)
+    printed = run.process.communicate(timeout=120)[1]
+    assert (run.wait(), run.report["exit_status"]) == (1, 1)
+    assert printed.endswith("rankcall explain collective-mismatch\n")
+    assert printed.count("error[collective-mismatch]") == 1, printed
+
+
+@pytest.mark.parametrize(("afterwards", "times"), [("exit 1", 1), ("echo more >&2; exit 1", 2)])
+def test_cause_under_a_tool_is_repeated_only_if_other_output_has_followed(bench, afterwards, times):
+    bench.script("raise KeyError('labels')")
+    run = bench.start(f"sh -c 'torchrun --standalone job.py; {afterwards}'")
+    run.fails("rank-crashed")
+    assert run.stderr.count("error[rank-crashed]") == times

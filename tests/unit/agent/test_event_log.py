@@ -31,7 +31,7 @@ class Job:
     def __init__(self, record, nodes=2, per_node=1, **policy):
         members = [Member(f"n{node}", node * per_node, per_node) for node in range(nodes)]
         self.plan = Plan(run_id="run", members=members, main_port=1, policy=Policy(**policy))
-        self.supervisor = Supervisor(self.plan, 0, range(nodes), 0, str, 300, record)
+        self.supervisor = Supervisor(self.plan, 0, range(nodes), 0, 300, record)
         self.views = [RankView(rank=rank, host=f"n{rank // per_node}") for rank in range(self.plan.world)]
         self.now, self.cause, self.silent, self.rng = 0, None, set(), random.Random(0)
         self.blocked_at = None

@@ -11,7 +11,7 @@ def typos(**names_by_host):
 def test_warning_shown_during_the_roll_call_is_not_shown_again_by_preflight(tmp_path, capfd):
     journal = Journal(RunFolder(tmp_path, "b"), {})
     for _ in range(2):
-        journal.note_early(typos(b=["NCC_DEBUG"]))
+        journal.note(typos(b=["NCC_DEBUG"]))
     journal.note(typos(a=["NCC_DEBUG", "NCCL_DEBG"], b=["NCC_DEBUG"]))
     journal.close()
     screen = capfd.readouterr().err

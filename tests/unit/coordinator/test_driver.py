@@ -27,7 +27,7 @@ async def job(nodes):
         port = sockets.port_of(listener)
         shapes = [Shape(nodes=Setting(nodes), node_rank=Setting(n), main_port=Setting(port)) for n in range(nodes)]
         main, *others = (new_node_info(shape, Policy(), "") for shape in shapes)
-        coordinator = Coordinator(main, listener, None, describe=str)
+        coordinator = Coordinator(main, listener, None)
         links = [(await connect.ask(["127.0.0.1"], port, None, messages.Hello(info)))[0] for info in others]
         agreed = [await next_of(link, messages.Agreed) for link in links]
         yield [coordinator.link, *links], agreed[0]

@@ -17,7 +17,7 @@ class Job:
 
     def __init__(self):
         plan = Plan(run_id="run", members=[Member(f"n{n}", n, 1) for n in range(3)], main_port=1)
-        self.supervisor = Supervisor(plan, 0, range(3), 0, describe=str, linger=300)
+        self.supervisor = Supervisor(plan, 0, range(3), 0, linger=300)
         self.views = {n: RankView(rank=n, host=f"n{n}") for n in range(3)}
         self.now, self.broadcast = 0, []
 

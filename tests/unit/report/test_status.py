@@ -1,9 +1,14 @@
+from rankcall.diagnose.job.status import rows
 from rankcall.model.calls import Frame
 from rankcall.model.failures import Ending
 from rankcall.model.ranks import Absence, JobSnapshot, RankView
-from rankcall.report.status import table
+from rankcall.report import status
 
 from support.hangs.snapshots import rank
+
+
+def table(snapshot):
+    return status.table(rows(snapshot))
 
 
 def cells(text):

@@ -6,24 +6,28 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import msgspec
 
+from rankcall.agent import idle_meter
 from rankcall.agent.journal import Journal
 from rankcall.agent.node_monitor import NodeMonitor
-from rankcall.agent.rendezvous.join import Membership, describe
+from rankcall.agent.rendezvous.join import Membership
 from rankcall.agent.rendezvous.uplink import Uplink
+from rankcall.agent.time_profile import TimeProfile
 from rankcall.coordinator.actions import MAIN
 from rankcall.coordinator.supervisor import Supervisor
 from rankcall.diagnose import agent_faults
 from rankcall.model.finding import Check, Finding
 from rankcall.model.ranks import Progress, RankView
 from rankcall.model.secrets import redact_all
+from rankcall.model.status import JobStatus
 from rankcall.model.training import Sample
 from rankcall.preflight.exchange import Answer, Entry
 from rankcall.wire import messages
-from rankcall.wire.background import Tasks, first_of, settle
+from rankcall.wire.background import Tasks, first_of, in_thread, settle
 from rankcall.wire.messages import Message, Parcel, Stop
 
 log = logging.getLogger(__name__)
@@ -31,11 +35,17 @@ log = logging.getLogger(__name__)
 BEAT_EVERY = 0.25
 IDLE_BEAT_EVERY = 1.0
 ANSWER_TIMEOUT = 10.0  # Beyond a round's own timeout, for a main node that is behind or busy.
+PROFILE_EVERY = 1.0
+MEASURE_EVERY = 5.0
 ECHO_TIMEOUT = 1.0
 
 
 class Watched(Protocol):
     """The ranks of the current attempt."""
+
+    profile: TimeProfile
+
+    def pids(self) -> Mapping[int, int]: ...
 
     def progress(self) -> Sequence[Progress]: ...
 
@@ -58,14 +68,22 @@ class Session:
         self.stopped: asyncio.Future[Stop] = self._loop.create_future()
         self.over: asyncio.Future[None] = self._loop.create_future()
         self._started: asyncio.Future[None] = self._loop.create_future()
-        self._status: asyncio.Future[str] = self._loop.create_future()
+        self._status: asyncio.Future[JobStatus] = self._loop.create_future()
         self._step = 0
         self._parcels: dict[int, dict[int, bytes]] = {}
         self._post = asyncio.Event()
         self._tasks = Tasks()
         self._hardware = NodeMonitor(self.plan, self.node, os.environ, self._tasks, self.publish)
         self._uplink = Uplink(membership, self._deliver, self._stand_in)
-        self._tasks.start(self._beat())
+        self._meter = idle_meter.IdleMeter()
+        journal.alerts.plan, journal.alerts.node = self.plan, self.node
+        for work in (self._beat, self._time_idleness, self._send_profiles):
+            self._tasks.start(work())
+        if self.node == MAIN:
+            self._tasks.start(self._measure())
+        stop_on = self.plan.policy.stop_on - self.plan.policy.ignore
+        if warning := next((notice for notice in journal.notices if notice.is_warning_among(stop_on)), None):
+            self.leave(warning.escalated())  # It is from before the coordinator, such as one about the config.
 
     def send(self, message: Message) -> None:
         reports = isinstance(message, messages.Beat | messages.Finished)
@@ -101,7 +119,7 @@ class Session:
         self.send(messages.Ready(self.attempt + 1))
         await first_of(self._started, self.ended)
 
-    async def status(self) -> str:
+    async def status(self) -> JobStatus:
         if self._status.done():
             self._status = self._loop.create_future()
         self.send(messages.Status())
@@ -152,8 +170,11 @@ class Session:
                 self._post.set()
             case messages.TakeSnapshot(number):
                 self._tasks.start(self._answer_snapshot(number))
-            case messages.Status(table):
-                settle(self._status, table)
+            case messages.Status(JobStatus() as answer, look):
+                if look:
+                    settle(self._status, answer)
+                else:
+                    self.journal.measure(answer)
             case messages.Over(self.attempt):
                 settle(self.over, None)
             case messages.Start(attempt) if attempt > self.attempt and not self.ended.done():
@@ -167,10 +188,12 @@ class Session:
     async def _answer_snapshot(self, number: int) -> None:
         views: Sequence[RankView] = ()
         hardware = self._tasks.start(self._hardware.view())
+        self._meter.disturb()
         try:
             views = await self.watched.snapshot() if self.watched else ()
         except Exception as error:
             self.journal.note([agent_faults.own_fault("looking at the ranks", error)])
+        self._meter.disturb()
         self._hardware.hear(views)
         self.send(messages.Views(number, views, await hardware))
 
@@ -178,8 +201,27 @@ class Session:
         while True:
             if self.watched:
                 self._hardware.start()
-            self.send(messages.Beat(self.attempt, self.watched.progress() if self.watched else ()))
+            pulses = self.watched.progress() if self.watched else ()
+            self._meter.hear(pulses)
+            self.send(messages.Beat(self.attempt, pulses, self._meter.idleness))
             await asyncio.sleep(BEAT_EVERY if self.watched else IDLE_BEAT_EVERY)
+
+    async def _time_idleness(self) -> None:
+        while True:
+            await asyncio.sleep(idle_meter.PERIOD)
+            if self._meter.is_due() and self.watched:
+                await in_thread(partial(self._meter.sample, self.watched.pids(), time.monotonic()))
+
+    async def _send_profiles(self) -> None:
+        while True:
+            await asyncio.sleep(PROFILE_EVERY)
+            if self.watched and self.watched.profile:
+                self.send(messages.Profile(self.attempt, await in_thread(self.watched.profile.take)))
+
+    async def _measure(self) -> None:
+        while True:
+            self.send(messages.Status(look=False))
+            await asyncio.sleep(MEASURE_EVERY)
 
     def _stand_in(self) -> Supervisor:
         return Supervisor(
@@ -187,7 +229,6 @@ class Session:
             self.node,
             [self.node],
             time.monotonic(),
-            describe,
             linger=0,
             record=self.journal.events.recorder(),
             attempt=self.attempt,
@@ -196,5 +237,5 @@ class Session:
 
 
 def _log(verb: str, message: Message) -> None:
-    if not isinstance(message, messages.Beat):
+    if not isinstance(message, messages.Beat | messages.Profile | messages.Status):
         log.debug("%s %s", verb, type(message).__name__)

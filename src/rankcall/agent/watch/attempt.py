@@ -8,7 +8,8 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 
 import psutil
 from msgspec import structs
@@ -18,21 +19,22 @@ from rankcall.agent.monitor.hub import ProbeHub
 from rankcall.agent.rendezvous.join import Joiner
 from rankcall.agent.rendezvous.node_info import digest, new_node_info
 from rankcall.agent.rendezvous.session import Session
+from rankcall.agent.watch.output import OutputMark
+from rankcall.collect.process.processes import usage
 from rankcall.diagnose import agent_faults
 from rankcall.diagnose.crash import host_causes
 from rankcall.diagnose.secondary_failures import has_failed
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
-from rankcall.model.request import Options, Shape
+from rankcall.model.request import USUAL_SHUTDOWN_TIMEOUT, Options, Shape
 from rankcall.model.setting import Setting
 from rankcall.wire import handshake
-from rankcall.wire.background import Tasks, first_of
+from rankcall.wire.background import Tasks, first_of, in_thread
 from rankcall.wire.messages import Failing, Stop
 from rankcall.wire.sockets import SIDE_PORT
 
 UNMET_AFTER = 10.0
-GRACE = 10.0
 VERDICT_TIMEOUT = 5.0
 # The other launcher sees these for itself, and ends or restarts the ranks in its own way.
 ITS_OWN_BUSINESS = {Code.RANK_CRASHED, Code.RANK_KILLED, Code.INTERRUPTED, Code.CAUSE_UNKNOWN, *host_causes.CODES}
@@ -60,6 +62,9 @@ class WatchedAttempt:
     def __init__(self, hub: ProbeHub, journal: Journal, options: Options, world: int, pid: int) -> None:
         self._hub, self._journal, self._options = hub, journal, options
         self.session: Session | None = None
+        self.ended_pids: set[int] = set()  # Of the ranks that we have ended.
+        self.shown_at: OutputMark | None = None  # When the cause was printed.
+        self._obeying: asyncio.Task[None]  # Set together with `session`.
         self._failed: dict[int, None] = {}
         self._tasks = Tasks()
         self._exits = contextlib.AsyncExitStack()
@@ -82,7 +87,7 @@ class WatchedAttempt:
             await session.finish(await self._hub.snapshot())
             await first_of(session.stopped, session.over, timeout=VERDICT_TIMEOUT)
             if session.stopped.done():
-                self._journal.fail(session.stopped.result().cause)
+                await self._obeying  # The command may have died before ranks that it started.
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -93,6 +98,7 @@ class WatchedAttempt:
     async def _follow(self, world: int, environ: Mapping[str, str]) -> None:
         await self._join(Shape(ranks=Setting(world)), "")
         if shape := shape_of(environ):
+            self._journal.alerts.node = shape.node_rank.value
             alone = asyncio.get_running_loop().call_later(
                 UNMET_AFTER, self._journal.note, [agent_faults.watching_alone(self._hub.host, SIDE_PORT)]
             )
@@ -116,7 +122,7 @@ class WatchedAttempt:
             joiner.listener.close()
         earlier, self.session = self.session, Session(membership, self._journal)
         self.session.watched = self._hub
-        self._tasks.start(self._obey(self.session))
+        self._obeying = self._tasks.start(self._obey(self.session))
         for rank in self._failed:
             self.session.send(Failing(0, rank))
         if earlier:
@@ -133,19 +139,29 @@ class WatchedAttempt:
         """Ends the ranks of a hung job, and never their launcher."""
         stop: Stop = await asyncio.shield(session.stopped)
         self._journal.fail(stop.cause)
-        if stop.cause.code in ITS_OWN_BUSINESS or not stop.signal or not (pids := self._hub.pids()):
-            return
-        self._journal.tell(f"ending {words.ranks(pids)}: {stop.cause.summary}")
-        processes = []
-        for pid in pids.values():
-            with contextlib.suppress(psutil.Error):  # psutil checks that a process id has not been given to another.
-                processes.append(process := psutil.Process(pid))
-                process.terminate()
-                process.resume()
-        await asyncio.sleep(GRACE)
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        is_ours = stop.cause.code not in ITS_OWN_BUSINESS or stop.cause.code in self._options.policy.stop_on
+        if pids := self._hub.pids() if is_ours and stop.signal else {}:
+            self._journal.tell(f"ending {words.ranks(pids)}")
+        if stop.cause.code is not Code.INTERRUPTED:  # The command's own shutdown comes first.
+            self.shown_at = await in_thread(lambda: OutputMark(pids.values()))
+            await in_thread(self._journal.show_cause)
+        self.ended_pids = set(pids.values())
+        await _end(self.ended_pids)
+
+
+async def _end(pids: Iterable[int]) -> None:
+    processes = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):  # psutil checks that a process id has not been given to another.
+            processes.append(process := psutil.Process(pid))
+            process.terminate()
+            process.resume()
+    deadline = time.monotonic() + USUAL_SHUTDOWN_TIMEOUT
+    while any(usage(process.pid, 0) for process in processes) and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _environment(pid: int) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""Lays out what `rankcall test` measured: the bandwidth curve and the pair matrix."""
+"""Lays out the charts: the step time over a run, and the bandwidth curve and pair matrix of `rankcall test`."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rankcall.model import words
 from rankcall.model.measurements import Pair, Point
+from rankcall.model.status import StepTimes
 
 LEFT, RIGHT, TOP, BOTTOM = 84, 690, 16, 220  # The plot's edges, in the units of the SVG.
 MAX_SIDE = 32  # Beyond so many ranks, a cell of the matrix stands for a block of pairs and shows its worst.
@@ -28,14 +29,47 @@ class Matrix(NamedTuple):
     troubled: list[Pair]
 
 
+class StepChart(NamedTuple):
+    points: list[tuple[float, float]]
+    marks: list[tuple[float, str, str]]  # A finding's place, code and severity.
+    times: list[tuple[float, str]]
+    levels: list[tuple[float, str]]
+
+
+def _ticks(top: float) -> tuple[float, int]:
+    """A round distance between an axis's ticks, and how many reach `top`."""
+    decade = 10 ** math.floor(math.log10(top / 4))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if 4 * decade * factor >= top)
+    return step, math.ceil(top / step)
+
+
+def step_chart(steps: StepTimes) -> StepChart | None:
+    if len(steps.points) < 2:
+        return None
+    end = max([steps.points[-1][0], *(at for at, _, _ in steps.marks)])
+    # One lap with an evaluation in it must not flatten the rest, so the highest 2% run off the top.
+    level, ticks = _ticks(sorted(seconds for _, seconds in steps.points)[int(len(steps.points) * 0.98)])
+
+    def x(at: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * at / end, 1)
+
+    def y(seconds: float) -> float:
+        return round(max(0, BOTTOM - (BOTTOM - TOP) * seconds / (ticks * level)), 1)
+
+    return StepChart(
+        [(x(at), y(seconds)) for at, seconds in steps.points],
+        [(x(at), code.value, severity.value) for at, code, severity in steps.marks],
+        [(x(end * part / 4), words.duration(end * part / 4)) for part in range(5)],
+        [(y(level * tick), words.latency(level * tick) if tick else "0") for tick in range(ticks + 1)],
+    )
+
+
 def curve(sweep: Sequence[Point]) -> Curve | None:
     points = [point for point in sweep if point.bytes > 0]
     top = max((max(point.bus_bandwidth, point.algorithm_bandwidth) for point in points), default=0)
     if not top > 0:
         return None
-    decade = 10 ** math.floor(math.log10(top / 4))
-    step = next(decade * factor for factor in (1, 2, 5, 10) if 4 * decade * factor >= top)
-    ticks = math.ceil(top / step)
+    step, ticks = _ticks(top)
     low, high = math.log2(points[0].bytes), math.log2(points[-1].bytes)
 
     def x(point: Point) -> float:

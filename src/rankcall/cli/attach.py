@@ -1,0 +1,117 @@
+"""`rankcall attach`: the likely cause of a hang in a job that was started without rankcall. The job goes on."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import psutil
+
+from rankcall.agent.attach import sample_jobs
+from rankcall.cli import explain
+from rankcall.config.errors import invalid
+from rankcall.diagnose import agent_faults
+from rankcall.diagnose.job import attached, status
+from rankcall.model import words
+from rankcall.model.finding import Finding, Report
+from rankcall.model.status import SampledJob
+from rankcall.remote.command import rankcall_command
+from rankcall.remote.ssh.connection import OPTIONS
+from rankcall.report.status import table
+
+HOST_TIMEOUT = 30.0
+MAX_AT_ONCE = 128  # Hosts.
+MARK = b"rankcall-samples "  # A host's login scripts may print too.
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    explain.check_page(options.html)
+    if options.pid is not None and not (options.pid > 0 and psutil.pid_exists(options.pid)):
+        raise invalid(f"there is no process {options.pid}", "Give the pid of the job's launcher, or leave it out.")
+    # py-spy is installed beside rankcall, whose environment need not be activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    if options.samples:
+        sys.stdout.buffer.write(b"\n" + MARK + msgspec.json.encode(sample_jobs(None, options.slurm_job)) + b"\n")
+        return 0
+    commands = _commands(options.hosts, options.slurm_job)
+    with ThreadPoolExecutor(MAX_AT_ONCE) as pool:
+        answers = pool.map(_ask, commands, commands.values())
+        local = sample_jobs(options.pid) if options.pid or not commands else []
+        remote = list(answers)
+    troubles = [answer for answer in remote if isinstance(answer, Finding)]
+    parts = [*local, *(part for answer in remote if isinstance(answer, list) for part in answer)]
+    names = {part.name for part in (local if options.pid else parts)}
+    _check_one_job(names, parts, troubles)
+    findings, snapshot = attached.judge([part for part in parts if part.name in names])
+    failed = bool(findings) and findings[0].is_error
+    report = Report(outcome="failed" if failed else "running", findings=[*findings, *troubles])
+    if not options.json:
+        print(table(status.rows(snapshot)))
+    explain.show(explain.Explained(f"the job with {names.pop()}", report, snapshot), options.json, options.html)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("rankcall attach", description=__doc__, allow_abbrev=False)
+    parser.add_argument("pid", nargs="?", type=int, help="the job's launcher; by default, your only job on this host")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--hosts", default="", metavar="A,B", help="gather the job's ranks from these hosts, over ssh")
+    where.add_argument("--slurm_job", "--slurm-job", default="", metavar="ID", help="or from this Slurm job's nodes")
+    explain.add_output_flags(parser)
+    parser.add_argument("--samples", action="store_true", help=argparse.SUPPRESS)  # What runs on each of those hosts.
+    return parser
+
+
+def _commands(hosts: str, slurm_job: str) -> Mapping[str, Sequence[str]]:
+    """By host, the command that samples its ranks."""
+    sample = rankcall_command(["attach", "--samples"])
+    if not slurm_job:
+        ssh = ["ssh", *(f"-o{option}" for option in OPTIONS), "--"]
+        return {host: [*ssh, host, shlex.join(sample)] for host in hosts.replace(",", " ").split()}
+    try:
+        job, _, nodes = _output(["squeue", "--noheader", "--format=%A %N", f"--jobs={slurm_job}"]).partition(" ")
+        names = _output(["scontrol", "show", "hostnames", nodes.strip()]).split() if nodes.strip() else []
+    except (OSError, subprocess.SubprocessError):
+        names = []
+    if not names:
+        raise invalid(f"Slurm knows no running job {slurm_job} here", "`squeue --me` lists your jobs.")
+    step = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1"]
+    return {name: [*step, f"--nodelist={name}", *sample, f"--slurm_job={job}"] for name in names}
+
+
+def _output(command: Sequence[str]) -> str:
+    return subprocess.run(command, capture_output=True, check=True, errors="replace", timeout=HOST_TIMEOUT).stdout
+
+
+def _ask(host: str, command: Sequence[str]) -> list[SampledJob] | Finding:
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=HOST_TIMEOUT)
+        for line in done.stdout.splitlines():
+            if line.startswith(MARK):
+                return msgspec.json.decode(line.removeprefix(MARK), type=list[SampledJob])
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    except subprocess.TimeoutExpired:
+        reason = f"It did not answer within {words.duration(HOST_TIMEOUT)}."
+    except (OSError, msgspec.DecodeError) as error:
+        reason = str(error)
+    fix = f"Check that {command[0]} reaches it without a password, and that {sys.executable} is there too."
+    return agent_faults.degraded(f"the ranks on {host} could not be sampled", reason, fix=fix)
+
+
+def _check_one_job(names: set[str], parts: Sequence[SampledJob], troubles: Sequence[Finding]) -> None:
+    if len(names) > 1:
+        jobs = [f"pid {part.launcher} on {part.host} ({part.name})" for part in parts]
+        raise invalid(f"there are several jobs: {words.listing(jobs)}", "Give the pid of one, on its host.")
+    if not names and troubles:
+        raise invalid(f"{troubles[0].summary}: {' '.join(troubles[0].evidence)}", troubles[0].fix)
+    if not names:
+        fix = (
+            "A rank is a Python process that was started with RANK and WORLD_SIZE, or by srun or mpirun. Attach as the "
+            "job's user, on its host and in its container, or name its hosts with --hosts."
+        )
+        raise invalid("no rank was found", fix)
