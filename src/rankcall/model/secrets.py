@@ -52,7 +52,7 @@ _NAMED = re.compile(
     rf"|(?P<listed>{_QUOTE}, ?)(?={_QUOTE})|(?P<colon>: )|(?P<spaced> +(?!-)|\((?={_QUOTE}))))"
 )
 _VALUE = re.compile(
-    rf"""[bfr]?(?P<quote>{_QUOTE})(?P<quoted>(?:\\.|[^\\\n])*?)(?:(?P=quote)|$)|\(["'][^)\n]*\)"""
+    rf"""[bfr]?(?P<quote>{_QUOTE})(?P<quoted>(?:\\.|[^\\\n])*?)(?:(?P=quote)|$)|\(["'][^)\n]{{0,512}}\)"""
     r"""|(?:(?:Basic|Bearer|[Tt]oken) )?(?P<bare>[^\s&"',;)]+)""",
     re.MULTILINE,
 )

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from support.launching import read_report, until
+from support.written import contents
 
 pytestmark = pytest.mark.netns
 
@@ -28,8 +29,7 @@ class Node:
         return until(lambda: next((f for f in read_report(self.folder)["findings"] if f["code"] == code), None))
 
     def all_written(self):
-        files = [self.log, *(path for path in self.folder.rglob("*") if path.is_file())]
-        return b"".join(path.read_bytes() for path in files)
+        return contents(self.log, self.folder)
 
 
 @pytest.mark.slow

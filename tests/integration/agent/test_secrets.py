@@ -2,6 +2,8 @@
 
 import subprocess
 
+from support.written import contents
+
 ECHOES = """
     import subprocess
     if RANK == 0:
@@ -23,8 +25,9 @@ def test_secrets_of_one_node_are_redacted_before_they_leave_it(bench):
     )
     assert "echo <redacted> <redacted> <redacted>" in main.fails("rank-crashed")["summary"]
     worker.fails("rank-crashed")
-    written = [main.err, bench.folder / "page.html"]
-    subprocess.run(["rankcall", "explain", main.run_dir, "--html", written[-1]], check=True, capture_output=True)
-    written += [path for run in (main, worker) for path in run.run_dir.rglob("*") if path.is_file()]
+    page = bench.folder / "page.html"
+    subprocess.run(["rankcall", "explain", main.run_dir, "--html", page], check=True, capture_output=True)
+    assert b"echo <redacted>" in contents(*main.run_dir.rglob("*.gz")), "the recording is searched too"
+    written = contents(main.err, page, main.run_dir, worker.run_dir)
     planted = [b"plantedByScript", b"plantedInArgument", b"plantedInEnv", b"plantedInCommand"]
-    assert [(path.name, secret) for path in written for secret in planted if secret in path.read_bytes()] == []
+    assert [secret for secret in planted if secret in written] == []

@@ -9,10 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-import rankcall
-
 from support import DATA
 from support.servers import TIMEOUT, needs, wait_until
+from support.written import contents
 
 pytestmark = [pytest.mark.netns, needs("sshd", "ssh")]
 
@@ -82,7 +81,7 @@ def test_arguments_and_variables_arrive_unchanged_and_secrets_stay_hidden(site):
         assert f"[{rank['host']}] hello from rank {env['RANK']}\n" in lab.output
     assert not (lab.work / "owned").exists()
 
-    written = [path.read_text(errors="replace") for path in (lab.work / "run").rglob("*") if path.is_file()]
+    written = [contents(lab.work / "run").decode(errors="replace")]
     token = lab.ranks()[0]["env"].get("RANKCALL_TOKEN", SECRET)
     assert not [text for text in [*commands, *written, lab.output] if SECRET in text or token in text]
     assert [path.read_text() for path in lab.work.glob("signal-*")] == ["SIGINT"] * 3
@@ -177,7 +176,7 @@ def test_each_host_that_cannot_be_started_is_named_with_its_cause(site):
     lab.start_sshd(3, "AuthorizedKeysFile none")
     lab.start_sshd(4, hidden=[lab.work])
     lab.start_sshd(5, hidden=[Path(sys.executable).parent])
-    lab.start_sshd(6, hidden=[Path(rankcall.__file__).parent])
+    lab.start_sshd(6, hidden=[copy for folder in sys.path if (copy := Path(folder, "rankcall")).is_dir()])
     (lab.work / "inner").mkdir()
     causes = {
         "nowhere": "its name is unknown",

@@ -7,17 +7,18 @@ import functools
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from rankcall.model import secrets
-from rankcall.model.calls import Frame, GroupView
+from rankcall.model import calls, secrets
+from rankcall.model.calls import GroupView
 from rankcall.model.ranks import RankView
 
 LONGEST_SOURCE_LINE = 200
 # What the rules compare between nodes, whose secrets differ. None of it is the user's text.
-_COMPARED = frozenset(["host", "op", "backend", "backends", "life", "dtype", "inside", "inputs", "outputs", "members"])
+_COMPARED = frozenset(
+    ["host", "op", "backend", "backends", "life", "dtype", "inside", "inputs", "outputs", "members", "order", "forms"]
+)
 
 
 class Redactor:
@@ -34,21 +35,12 @@ class Redactor:
         return self._redact(text, self._secrets)
 
     def prepare(self, view: RankView, with_source: bool) -> RankView:
-        return secrets.map_texts(self._with_source(view) if with_source else view, self.redact, _is_compared)
+        return secrets.map_texts(
+            calls.with_source(view, self._source) if with_source else view, self.redact, _is_compared
+        )
 
-    def _with_source(self, value: Any) -> Any:
-        if isinstance(value, Frame):
-            line = self.redact(linecache.getline(value.file, value.line).strip())  # Before it is cut.
-            return structs.replace(value, text=line[:LONGEST_SOURCE_LINE])
-        if isinstance(value, Struct):
-            return structs.replace(value, **{name: self._with_source(getattr(value, name)) for name in _fields(value)})
-        if isinstance(value, list | tuple):
-            return type(value)(map(self._with_source, value))
-        return value
-
-
-def _fields(struct: Struct) -> list[str]:
-    return [name for name in struct.__struct_fields__ if name not in _COMPARED]
+    def _source(self, file: str, line: int) -> str:
+        return self.redact(linecache.getline(file, line).strip())[:LONGEST_SOURCE_LINE]  # Redacted before it is cut.
 
 
 def _is_compared(struct: Struct, field: str) -> bool:

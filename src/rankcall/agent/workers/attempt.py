@@ -56,7 +56,7 @@ class RankAttempt:
         """`last`: no attempt is meant to follow, so a failure is the run's."""
         self._site, self._session, self._last = site, site.session, last
         self._journal, self._host = site.session.journal, site.session.member.host
-        self._hub = ProbeHub(self._host, site.request.options, self)
+        self._hub = ProbeHub(self._host, site.request.options, self, self._journal.folder.own)
         self._processes = RankProcesses(site.reaper, self._rank_ended)
         self._output = Output(site.request.logs, self._log_folder(), site.session.attempt)
         self._exit_diagnostics = ExitDiagnostics()
