@@ -7,6 +7,7 @@ from typing import TextIO
 
 from rankcall.model import words
 from rankcall.model.finding import Certainty, Finding, Location, Severity
+from rankcall.model.stacks import short_path
 
 MAX_ROWS = 12
 MAX_EVIDENCE = 24
@@ -58,7 +59,7 @@ def _who(place: Location) -> str:
 def _near(path: str) -> str:
     """The path as the user would type it."""
     try:
-        return path.removeprefix(os.path.join(os.getcwd(), ""))
+        return short_path(path).removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:  # The working directory has been deleted.
         return path
 
