@@ -110,6 +110,7 @@ class Place(Struct, frozen=True):
     rank: int | None = None
     local_rank: int | None = None
     pid: int | None = None
+    actor: bool = False  # The source is one process of Ray's.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -151,6 +152,10 @@ class Trace(Struct, frozen=True):
     def reaches_entry(self) -> bool:
         """An exception that nothing caught has the program's entry as its outermost frame."""
         return bool(self.stack) and self.stack[-1].function in ("<module>", "_run_module_as_main")
+
+    @property
+    def is_ctrl_c(self) -> bool:
+        return self.raised is not None and self.raised.type == "KeyboardInterrupt"
 
 
 class ParsedLog(Struct, frozen=True):

@@ -17,6 +17,7 @@ from rankcall.model.codes import Code
 from rankcall.model.failures import Clue, ClueKind
 from rankcall.model.finding import Certainty, Finding, Severity
 from rankcall.model.ranks import JobSnapshot, RankView
+from rankcall.model.stacks import passes_through
 
 LONGEST_LINE = 2000  # Characters of a line in which a sign is looked for.
 
@@ -182,6 +183,7 @@ _SHELL_STATUSES = {135: "SIGBUS", 137: "SIGKILL"}  # How a wrapping shell report
 _TOTAL = ("total capaci?ty of SIZE", "SIZE total capacity")
 _FREE = ("SIZE is free", "SIZE free;")
 _OWN = ("this process has SIZE", "SIZE reserved in total", "SIZE is allocated by PyTorch.{0,200}? SIZE is reserved")
+_OPENS_THE_GPU = re.compile(r"torch/cuda/\w+\.py:(?:set_device|_lazy_init|mem_get_info)$")
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -234,7 +236,9 @@ def _finding(code: Code, certainty: Certainty, views: Sequence[RankView], snapsh
     if code in (Code.CONFIG_CONFLICT, Code.CONFIG_INVALID):  # The ranks that noticed it are not at fault.
         return structs.replace(found, locations=blamed.locations)
     if code is Code.GPU_OUT_OF_MEMORY and (share := _share_of_others(said(first))) > 0.5:
-        return _held_by_others(blamed, share)
+        return _held_by_others(blamed, f"of which other processes hold {share:.0%}")
+    if code is Code.GPU_OUT_OF_MEMORY and first.raised and passes_through(first.raised.stack[:1], _OPENS_THE_GPU):
+        return _held_by_others(blamed, "which was full before the rank had put anything on it")
     return blamed
 
 
@@ -251,12 +255,12 @@ def _worded(clue: Clue) -> str:
     )
 
 
-def _held_by_others(found: Finding, share: float) -> Finding:
+def _held_by_others(found: Finding, how: str) -> Finding:
     causes = [
         (Code.STALE_STATE, "ranks of an earlier run, or another job, still hold the memory"),
         (Code.GPU_DUPLICATE, "this job's ranks all put their model on one GPU"),
     ]
-    summary = f"{found.summary}, of which other processes hold {share:.0%}"
+    summary = f"{found.summary}, {how}"
     fix = (
         "`nvidia-smi` on that node lists the holders. End those that are left over, or choose free GPUs with "
         "CUDA_VISIBLE_DEVICES. If they are this job's ranks, give each its own GPU."

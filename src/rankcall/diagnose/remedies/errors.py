@@ -25,6 +25,7 @@ SIGNS = {
     r"|\.so[.\d]*: cannot open shared object file|numpy\.dtype size changed",
     Remedy.COMPILER: r"Error building extension|Ninja is required|CUDA_HOME (?:does not exist|environment variable)"
     r"|CUDAMismatchException|Failed to find C compiler",
+    Remedy.MISSING_PART: r"No module named '\w+\.[\w.]+'",
     Remedy.INSTALL: r"^(?:ModuleNotFoundError|importlib\.metadata\.PackageNotFoundError)\b|No module named ",
     Remedy.MATCHING_VERSIONS: r"^ImportError: cannot import name(?!.*circular import)"
     r"|^AttributeError: module '(?:torch|numpy|transformers|accelerate|deepspeed)[\w.]*' has no attribute",
@@ -58,6 +59,7 @@ _SIGNS = {remedy: re.compile(sign, re.MULTILINE) for remedy, sign in SIGNS.items
 _WRITERS = re.compile(
     r"torch/serialization\.py:_?save|safetensors/\w+\.py:save_|numpy/lib/\w+\.py:_?save|transformers/\w+\.py:_?save"
 )
+_STARTS_A_PROGRAM = re.compile(r"/subprocess\.py:_execute_child")
 _READERS = re.compile(
     r"torch/serialization\.py:_?load|safetensors/\w+\.py:load|numpy/lib/\w+\.py:load|:from_pretrained"
 )
@@ -68,6 +70,8 @@ def for_error(error: str, views: Sequence[RankView], snapshot: JobSnapshot) -> A
     remedy = next((remedy for remedy, sign in _SIGNS.items() if sign.search(error)), None)
     if remedy is Remedy.UNUSED_PARAMETERS:
         return hangs.unused_parameters(views) or Advice(remedy)
+    if remedy is Remedy.MISSING_FILE and _is_in(views[0], _STARTS_A_PROGRAM):
+        return Advice(Remedy.MISSING_PROGRAM)
     about_a_file = remedy in (Remedy.MISSING_FILE, Remedy.DAMAGED_FILE, Remedy.MODEL_NOT_FOUND)
     if about_a_file or (remedy is None and _is_in(views[0], _READERS)):
         failed = {view.rank for view in views}

@@ -78,6 +78,11 @@ class Remedy(Enum):
         "Install the package that provides that module into the ranks' Python, on every node (`python -m pip install "
         "...`). For a module of your own project, put its folder on PYTHONPATH."
     )
+    MISSING_PART = (
+        "That package is there, but lacks this module. Install the version that the project asks for. If the package "
+        "is your own, another of the same name may be hiding it."
+    )
+    MISSING_PROGRAM = "Install that program on every node, or put its folder on the ranks' PATH."
     MATCHING_VERSIONS = (
         "The code expects another version of that package than the one installed. Install the versions that the "
         "project asks for, on every node; `pip check` lists conflicts."

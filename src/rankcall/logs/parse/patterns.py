@@ -234,7 +234,7 @@ PROGRESS = re.compile(
     r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|(?![^|]{0,200}\| *0/)"
     r"(?:[^|]{0,200}\| *[\d.kMG]{1,12}/[\d.kMG]{1,12} \[(?P<elapsed>[\d:]{4,9}))?"
     r"|^(?P<label2>[^|:]{1,80}): \d{1,12} ?[a-z]{1,12} \[(?P<elapsed2>[\d:]{4,9}), "  # A bar with no known total.
-    r"|(?<!job )(?i:\b(?:step|iter|iteration|epoch|loss)\b)[\"' :=\[]{1,6}\d"
+    r"|(?<!job )(?i:(?:\b(?:step|iter|iteration|epoch|loss)|_loss)\b)[\"' :=\[]{1,6}\d"
 )
 VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")
 MENTION = re.compile(r"(?i:\brank)[ =:_]{0,2}(?P<rank>\d{1,6})\b(?:(?: of |/)(?P<world>\d{1,6})\b)?")

@@ -103,4 +103,5 @@ class Prefixes:
             int(rank) if rank else self._rank,
             int(found["local_rank"]) if "local_rank" in found else self._local_rank,
             pid,
+            "actor" in found,
         )

@@ -164,7 +164,7 @@ class Stacks:
         stack.writers -= 1
         if not stack.writers:
             del self._open[speaker]
-        if not stack.harmless:
+        if not stack.harmless or raised.type == "KeyboardInterrupt":  # Ctrl-C strikes wherever a process is.
             self._keep(speaker, Trace("traceback", place, frames, raised, stack.start or stack.place.line))
             self._message_lines[speaker] = 1
 

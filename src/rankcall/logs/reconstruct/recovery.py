@@ -43,6 +43,7 @@ _PASSING = (
     Kind.OWN_VERDICT,
 )
 _LASTING = (Kind.VARIABLE, Kind.PROGRESS, Kind.FINISHED, Kind.HOST, Kind.SETTING, Kind.NCCL_ADDRESS, Kind.NCCL_ROUTE)
+_RUN_ENDS = (Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.COMMAND_FAILED, Kind.SIGNALLED)
 _HARMLESS = {"_exit_barrier", "__del__"}  # torchrun logs a failed exit barrier and still succeeds.
 _CLOCK = re.compile(r"\[?[IWE]?(\d{4}(?:-\d\d-\d\d)? \d\d:\d\d:\d\d)")  # How a launcher's line begins.
 ENOUGH_PROGRESS = 3  # Lines. The other ranks may print one or two before they feel a failure.
@@ -80,7 +81,11 @@ def recovered(parsed: ParsedLog) -> bool:
     life = Life(parsed)
     failures = parsed.all(Kind.WORKER_FAILED, *FINAL)
     last = {one.place.file: one.place for one in sorted(failures, key=lambda one: one.place.line)}
-    given_up = all(life.progressed(one.place) and life.finished(one.place) for one in parsed.all(*FINAL))
+    starts = [start for start in _later_starts(parsed) if life.progressed(start)]
+    given_up = all(
+        (life.progressed(one.place) and life.finished(one.place)) or any(start.follows(one.place) for start in starts)
+        for one in parsed.all(*FINAL)
+    )
     restarted = [place for place in last.values() if life.went_on(place)]
     failed_again = any(not life.went_on(one.place) for one in parsed.all(Kind.WORK) if one.place.file in last)
     return bool(restarted) and given_up and not failed_again
@@ -117,11 +122,13 @@ def _fatal_traces(parsed: ParsedLog, life: Life, failed: bool) -> list[Trace]:
     traces = [
         trace
         for trace in parsed.traces
-        if not _HARMLESS.intersection(frame.function for frame in trace.stack)
+        if (trace.is_ctrl_c or not _HARMLESS.intersection(frame.function for frame in trace.stack))
         and not _lost_its_parent(trace)
         and (trace.reaches_entry or not trace.stack or survived[speaker(trace), tuple(trace.stack)] < 2)
     ]
     if not failed:
+        # An error that ends a job of Ray's is raised again in its driver.
+        traces = [trace for trace in traces if not trace.place.actor]
         return [trace for trace in traces if _ends_the_log(trace, life, parsed.ends[trace.place.file])]
     fatal = [trace.kind in ("fatal", "collective") or not life.went_on(trace.place) for trace in traces]
     # Other ranks may print progress for a while after one has raised. Its last traceback is then why it exited.
@@ -144,7 +151,7 @@ def _lost_its_parent(trace: Trace) -> bool:
 
 def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
     """With no launcher's word for it, an exception is fatal only if the job shows no life after it."""
-    uncaught = trace.reaches_entry
+    uncaught = trace.reaches_entry or trace.is_ctrl_c
     if life.finished(trace.place) or life.progressed(trace.place, ENOUGH_PROGRESS if uncaught else 1):
         return False
     if not uncaught and trace.kind != "fatal" and trace.place.rank is None and life.ever_finished:
@@ -152,12 +159,20 @@ def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
     return uncaught or trace.kind == "fatal" or end - trace.place.line < (8 if trace.kind == "bare" else 40)
 
 
+def last_run(parsed: ParsedLog) -> ParsedLog | None:
+    """The last of several runs that have written to one file; None if there is only one."""
+    return _after(starts, parsed) if (starts := list(_later_starts(parsed))) else None
+
+
 def _last_attempt(parsed: ParsedLog) -> ParsedLog:
+    ends = [*_ends_of_earlier_attempts(parsed), *_ends_of_earlier_runs(parsed), *_starts_of_last_runs(parsed)]
+    return _after(ends, parsed) if ends else parsed
+
+
+def _after(ends: Iterable[Place], parsed: ParsedLog) -> ParsedLog:
     since: dict[tuple[str, str], int] = defaultdict(int)  # By file and source.
-    for end in [*_ends_of_earlier_attempts(parsed), *_ends_of_earlier_runs(parsed), *_starts_of_last_runs(parsed)]:
+    for end in ends:
         since[end.file, end.source] = max(end.line, since[end.file, end.source])
-    if not since:
-        return parsed
 
     def current(place: Place, line: int) -> bool:
         return line > since.get((place.file, place.source), 0)
@@ -197,22 +212,27 @@ def _ends_of_earlier_runs(parsed: ParsedLog) -> Iterator[Place]:
                 yield structs.replace(row.place, line=row.place.line + RECORDED_AFTER)
 
 
-def _starts_of_last_runs(parsed: ParsedLog) -> Iterator[Place]:
-    """Where the last failed run of a file begins, if a launcher started it after an earlier run had ended.
+def _starts_of_last_runs(parsed: ParsedLog) -> list[Place]:
+    """Where the last run that failed begins, in a file that several runs have written to."""
+    ends = _last_lines(parsed.all(*_RUN_ENDS))
+    return [start for start in _later_starts(parsed) if max(ends[start.file]) > start.line]
 
-    The logs of two nodes, one after the other, look the same but for their times.
+
+def _later_starts(parsed: ParsedLog) -> Iterator[Place]:
+    """The lines at which a launcher starts after an earlier run has ended.
+
+    The logs of two nodes, one after the other, look the same. Their times tell the cases apart. Where the launcher
+    prints none, a later run is one that trains, in a file that shows one node only.
     """
-    ends = parsed.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.SIGNALLED)
-    by_source: dict[tuple[str, str], list[Match]] = defaultdict(list)
-    for one in sorted([*ends, *parsed.all(Kind.RUN_START)], key=lambda one: one.place.line):
-        by_source[one.place.file, one.place.source].append(one)
-    for lines in by_source.values():
-        ended, start, last = "", None, None
-        for one in lines:
-            time = found[1] if (found := _CLOCK.match(one.text)) else ""
-            if one.kind is not Kind.RUN_START:
-                ended, last = time or ended, start
-            elif ended and len(time) == len(ended) and time > ended:
-                start = one.place
-        if last:
-            yield last
+    life = Life(parsed)
+    one_node = all(row.rank == row.local_rank for row in summary_rows(parsed))
+    ended: dict[tuple[str, str], str] = {}  # By file and source: the time of the latest end, or "" if it has none.
+    for one in sorted(parsed.all(*_RUN_ENDS, Kind.RUN_START), key=lambda one: one.place.line):
+        time = found[1] if (found := _CLOCK.match(one.text)) else ""
+        key = one.place.file, one.place.source
+        if one.kind is not Kind.RUN_START:
+            ended[key] = time or ended.get(key, "")
+        elif key in ended:
+            timed = time and len(time) == len(ended[key])
+            if time > ended[key] if timed else one_node and life.progressed(one.place):
+                yield one.place

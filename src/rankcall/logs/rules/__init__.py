@@ -61,6 +61,9 @@ def judge(parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> tup
     """The report on one job's logs and recorder dumps, and the ranks as they showed them."""
     notes = [_unread(parsed.cuts)] if parsed.cuts else []
     recovered = recovery.recovered(parsed)
+    # A later run may have trained, and then failed with no word from its launcher.
+    if recovered and (latest := recovery.last_run(parsed)) and _cause(LoggedJob(latest, recorded)):
+        parsed, recovered = latest, False
     job = LoggedJob(_until_last_failure(parsed) if recovered else parsed, recorded)
     cause = _cause(job)
     if (told := scheduler_and_kernel.own_verdict(job)) and not (cause and cause.code is told.code and cause.ranks):

@@ -39,7 +39,7 @@ def interrupted(job: LoggedJob) -> Finding | None:
     """A signal to the launcher is the cause only if nothing had failed before it."""
     signalled, cancelled = job.log.first(Kind.SIGNALLED), job.log.first(Kind.CANCELLED)
     pressed = [view for view in job.snapshot.ranks if view.raised and view.raised.type == "KeyboardInterrupt"]
-    keyboard = any(trace.raised and trace.raised.type == "KeyboardInterrupt" for trace in job.log.traces)
+    keyboard = any(trace.is_ctrl_c for trace in job.log.traces)
     signs = [one for one in (signalled, cancelled) if one]
     if not (signs or keyboard) or _failed_earlier(job, signs):
         return None
@@ -65,7 +65,11 @@ def _failed_earlier(job: LoggedJob, signs: list[Match]) -> bool:
 
     first = min(signs, key=lambda one: one.place.line, default=None)
     if first is None:
-        return bool(job.own_faults or job.log.first(Kind.WORK))
+        pressed = next(trace.place for trace in job.log.traces if trace.is_ctrl_c)
+        types = {view.raised.type for view in job.own_faults if view.raised}
+        errors = [trace.place for trace in job.log.traces if trace.raised and trace.raised.type in types]
+        errors += [one.place for one in job.log.all(Kind.WORK, Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED)]
+        return not all(place.follows(pressed) for place in errors) or (bool(job.own_faults) and not errors)
     scheduled = any(one["why"] for one in signs)
     if any(
         before(first, one.place.file, one.place.line) and "timeout" in one["what"] for one in job.log.all(Kind.WORK)

@@ -155,7 +155,7 @@ def _silent_nodes(job: LoggedJob) -> list[str]:
 
 def launcher_killed(job: LoggedJob) -> Finding | None:
     one = next((one for one in job.log.all(Kind.SHELL_SAW_SIGNAL) if one["launcher"]), None)
-    if not one or job.own_faults:
+    if not one or any("is killed by signal" not in said(view) for view in job.own_faults):
         return None
     summary = f"the launcher, {one['launcher']}, {'was killed' if one['how'] == 'Killed' else 'crashed'}"
     fix = (
