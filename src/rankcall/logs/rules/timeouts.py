@@ -8,11 +8,13 @@ from msgspec import structs
 from rankcall.diagnose import fixes
 from rankcall.diagnose.crash import out_of_step
 from rankcall.diagnose.guesses import LEFT, MISMATCH, STUCK, likely, proven
+from rankcall.diagnose.remedies import Remedy
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, is_timeout, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import EARLY, RERUN, LoggedJob, blame, first_timeout, is_chore, places
 from rankcall.model import words
 from rankcall.model.codes import Code
+from rankcall.model.failures import Ending
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import UNKNOWN_RANK
 
@@ -73,11 +75,15 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
         return None
     who, timeout = words.ranks(absent), first_timeout(job)
     last = _last_line(job, absent)
+    left = {view.rank for view in job.snapshot.ranks if view.ending == Ending(status=0)}
     work = _chore(job, absent, timeout)
     waited = f"{words.ranks(view.rank for view in waiters)} timed out"
     fix = "Do that work before the job or on every rank, or raise the timeout (--collective_timeout)."
     if work and work["elapsed"] and timeout and (named or len(absent) == 1) and _lasted(work, timeout):
         found = proven(Code.RANK_BUSY, f"{who} was still at work when {waited}", work, timeout, fix=fix)
+    elif all(rank in left for rank in absent):
+        summary = f"{who} had exited without an error when {waited}"
+        found = likely(Code.RANK_LEFT_EARLY, summary, timeout, causes=[LEFT, MISMATCH], fix=Remedy.EQUAL_STEPS.value)
     elif work:
         causes = [_BUSY, MISMATCH, STUCK]
         summary = f"{who} seems to have been at work when {waited}"
