@@ -12,7 +12,7 @@ from rankcall.diagnose.secondary_failures import has_failed, is_bystander
 from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob
 from rankcall.logs.reconstruct.recovery import FAILURES
-from rankcall.model import backends, words
+from rankcall.model import backends
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
 from rankcall.model.ranks import UNKNOWN_RANK, JobSnapshot, RankView
@@ -29,7 +29,7 @@ _RIVALS = {
     ),
     Code.RANK_LEFT_EARLY: (RERUN, [LEFT, MISMATCH, STUCK]),
 }
-_STALLS = (Code.RANK_STUCK, Code.RANK_BUSY)
+_STALLS = (Code.RANK_STUCK, Code.RANK_BUSY, Code.GPU_STUCK)
 
 
 def failure(job: LoggedJob) -> Finding | None:
@@ -105,33 +105,16 @@ def standstill(job: LoggedJob) -> Finding | None:
     if not waits.of:
         return None
     found = rules.as_cause(rules.suspect(waits, list(waits.of))[0].finding)
+    if found.code is Code.GPU_STUCK and found.ranks:
+        return found
     if found.ranks or found.code not in _STALLS:
         found = found.noting("A dump does not show whether a rank was idle, working or gone, or only a moment behind.")
         return structs.replace(found, certainty=Certainty.LIKELY, fix=RERUN)
-    if laggards := _laggards(waits):
-        summary = f"{words.ranks(laggards)} never finished collectives that the rest of the group finished"
-        why = "That is what a GPU error leaves behind: the CPU has issued calls that no longer complete."
-        fix = "Read the output of those ranks, and look for Xid lines in `dmesg -T` on their hosts."
-        return structs.replace(found, summary=summary, ranks=laggards, evidence=[why], fix=fix)
     members = {member for group in waits.groups.values() for member in group.members}
     if 0 < len(undumped := sorted(members - waits.views.keys())) <= len(members) / 2:
         found = found.noting("A rank that has died, or is stuck holding the GIL, writes no dump.")
-        return structs.replace(found, ranks=undumped, fix=RERUN)
+        return structs.replace(found, code=Code.RANK_STUCK, ranks=undumped, fix=RERUN)
     return structs.replace(found, code=Code.CAUSE_UNKNOWN, fix=fixes.TRY_THE_LINKS)
-
-
-def _laggards(waits: Waits) -> list[int]:
-    """Ranks whose oldest unfinished collective is well before another member's. A root may be ahead by one."""
-    found: set[int] = set()
-    for group in waits.groups.values():
-        pending = {
-            rank: [one.number for one in side.calls if one.number and not one.done]
-            for rank, side in group.sides.items()
-        }
-        oldest = {rank: min(numbers) for rank, numbers in pending.items() if numbers}
-        ahead = max(oldest.values(), default=0)
-        found.update(rank for rank, number in oldest.items() if number < ahead - 1)
-    return sorted(found)
 
 
 def _with_gloo_failures(snapshot: JobSnapshot) -> JobSnapshot:
