@@ -160,6 +160,7 @@ SIGNS = (
     Sign(Code.HOST_OUT_OF_MEMORY, r"std::bad_alloc|\[Errno 12\] Cannot allocate memory", Certainty.LIKELY),
     Sign(Code.GPU_DUPLICATE, r"Duplicate GPU detected|Multiple Ranks are using the same GPU"),
     Sign(Code.GPU_UNAVAILABLE, r"invalid device ordinal|No CUDA GPUs are available|no CUDA-capable device is detected"),
+    Sign(Code.GPU_UNAVAILABLE, r"device >= 0 && device < num_gpus"),
     Sign(Code.GPU_UNAVAILABLE, r"Found no NVIDIA driver|NVIDIA driver on your system is too old|no GPUs found"),
     Sign(Code.GPU_UNAVAILABLE, r"driver version is insufficient|CUDA-capable device.* busy or unavailable"),
     Sign(Code.GPU_UNAVAILABLE, r"(?:CUDA|Cuda|\b802\b).*system not yet initialized"),

@@ -38,6 +38,7 @@ SIGNS = {
     Remedy.CHECKPOINT_DIFFERS: r"Error\(s\) in loading state_dict",
     Remedy.MISSING_FILE: r"^FileNotFoundError\b|^\w+Error: .*No such file or directory",
     Remedy.CHILD_DIED: CHILD_DIED,
+    Remedy.ACTOR_DIED: r"ray\.exceptions\.(?:ActorDied|ActorUnavailable|RayActor|WorkerCrashed)Error",
     Remedy.RACE_TO_CREATE: r"^FileExistsError\b",
     Remedy.PERMISSION: r"^PermissionError: \[Errno 13\]|Read-only file system",
     Remedy.TRACKER_LOGIN: r"^wandb\.errors\.[\w.]+: (?:api_key not configured|No API key configured)",

@@ -96,6 +96,10 @@ class Remedy(Enum):
         "A worker process of this rank died, most often for lack of memory (`dmesg -T` shows that). Use fewer workers; "
         "with none (`num_workers=0`, `num_proc=None`), any error of theirs shows itself."
     )
+    ACTOR_DIED = (
+        "This error only reports that a worker of Ray's died. Its reason is in that worker's log, under "
+        "/tmp/ray/session_latest/logs, or in `dmesg -T` if the kernel killed it."
+    )
     TRACKER_LOGIN = "Set WANDB_API_KEY on every node, or run with WANDB_MODE=offline."
     # GPUs
     ASYNCHRONOUS_CUDA = (
