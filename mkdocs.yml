@@ -21,6 +21,7 @@ nav:
       - Finding codes: codes/index.md
       - preflight.md
       - watchdog.md
+      - training-checks.md
       - test.md
       - explain.md
   - Accelerator:

@@ -40,9 +40,14 @@ KINDS = {
     "ddp": 14, "long_save": 15, "pdb": 13, "fork_loader": 14, "late_node": 11, "slow_start": 11, "spawn_loader": 7,
     "fsdp2": 7, "trainer": 4, "deepspeed": 4, "torch_compile": 4,
     "producer_thread": 12, "listener_thread": 12, "caught_timeout": 12, "hook_exits_zero": 12,
+    # Look-alikes of jobs that train wrongly, from tests/support/training/healthy.py.
+    "local_sgd": 1, "post_local_sgd": 1, "zero_redundancy_optimizer": 1, "optimizer_sharded_by_hand": 1,
+    "tensor_parallel": 1, "pipeline_parallel": 1, "experts": 1, "gan": 1, "lora": 1, "ema_on_the_main_rank": 1,
+    "fp16": 1, "accumulation_and_validation": 1, "fsdp2_with_replicas": 1,
 }  # fmt: skip
 # What may truly be said of a healthy job. Any other code is an accusation, and so is any error.
 NOTICES = {"rank-stuck", "rank-busy", "rank-slow", "node-missing", "main-unreachable", "link-slow"}
+LOOK_ALIKES = [HERE.parent / "tests/support/training" / name for name in ("healthy.py", "kit.py")]
 ALSO_TRUE = {"caught_timeout": "collective-mismatch"}  # As a warning: its ranks are out of step until the timeout.
 TOOLS = ["ip", "nft", "vde_switch", "wirefilter", "g++"]
 CAP = 900  # Seconds after which a run counts as hung.
@@ -129,7 +134,7 @@ def carry_out(run: Run, root: Path) -> Result:
         round_trip = int(on_main_host(network, sys.executable, "-S", "-c", ROUND_TRIP, network.hosts[1].address))
         assert round_trip >= run.delay, f"the link of {run.name} has no delay"
         for host in network.hosts:
-            for source in (trial.JOBS / "common.py", HERE / "soak_jobs.py"):
+            for source in (trial.JOBS / "common.py", HERE / "soak_jobs.py", *LOOK_ALIKES):
                 shutil.copy(source, host.home)
         job = trial.Trial(scenario(run, root), folder, network)
         trial.launch(job, "rankcall")

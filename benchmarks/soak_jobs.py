@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import healthy
 import torch
 import torch.distributed as dist
 from common import LAB, RANK, WORLD, main, network, train
@@ -156,9 +157,13 @@ def deepspeed(model: Model) -> None:
     engine.save_checkpoint(LAB / "checkpoint")
 
 
+def look_alike(model: Model) -> None:
+    getattr(healthy, os.environ["SOAK_KIND"])()
+
+
 if __name__ == "__main__":
     time.sleep(PAUSE if (RANK, os.environ["SOAK_KIND"]) == (LAGGARD, "slow_start") else 0)
-    main(globals())
+    main({os.environ["SOAK_KIND"]: look_alike, **globals()})
     if os.environ["SOAK_KIND"] == "hook_exits_zero":
         time.sleep(PAUSE if RANK == LAGGARD else 0)
         raise StopIteration

@@ -187,9 +187,9 @@ def start(_: argparse.Namespace) -> Iterator[bool]:
 def scale(_: argparse.Namespace) -> Iterator[bool]:
     world = 16_384
     for name, culprit in {"a mismatch": {"op": "all_gather"}, "a stuck rank": {}}.items():
-        pulses, snapshot = job(*(rank(n, world, **(culprit if n == 77 else {"op": "barrier"})) for n in range(world)))
+        progress, snapshot = job(*(rank(n, world, **(culprit if n == 77 else {"op": "barrier"})) for n in range(world)))
         watchdog = Watchdog(Policy(hang_timeout=2))
-        watchdog.heard(pulses, 0)
+        watchdog.heard(progress, 0)
         watchdog.judge(snapshot, 1.5)
         began = time.perf_counter()
         [cause] = watchdog.judge(snapshot, 2)

@@ -248,6 +248,6 @@ class Watchdog:
 
 
 def _place(finding: Finding) -> object:
-    """Where a stall is. A working rank's own line changes from look to look, so it is the waiting ranks' lines."""
+    """Where a stall is. A working rank's own line keeps changing, so it is the waiting ranks' lines."""
     waiting = frozenset((place.file, place.line) for place in finding.locations if place.rank not in finding.ranks)
     return finding.code, tuple(finding.ranks), tuple(finding.nodes), waiting

@@ -32,7 +32,7 @@ def stacks_only(reason: str) -> Finding:
         severity=Severity.NOTE,
         summary=f"Hangs are judged from stacks alone: {reason}.",
         evidence=["A stall is still shown with each rank's line, but a mismatch cannot be proven and stops nothing."],
-        fix="For proofs, use Gloo on torch 2.8 or later, or NCCL on 2.6 or later, and leave TORCH_FR_BUFFER_SIZE unset.",
+        fix="For proofs, use torch 2.8 or later (2.6 for NCCL), and leave TORCH_FR_BUFFER_SIZE unset.",
     )
 
 

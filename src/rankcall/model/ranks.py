@@ -51,7 +51,7 @@ class Helper(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that is known about one rank at one snapshot."""
+    """All that is known about one rank at one moment."""
 
     rank: int
     host: str
@@ -100,7 +100,7 @@ class Absence(Struct, frozen=True):
 
 
 class JobSnapshot(Struct, frozen=True, kw_only=True):
-    """The whole job at one snapshot: what the rules weigh."""
+    """The whole job at one moment: what the rules judge."""
 
     world: int
     ranks: Sequence[RankView]

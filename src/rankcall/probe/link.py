@@ -27,7 +27,7 @@ class Link:
             self.close()
 
     def send(self, kind: str, timeout: float = TIMEOUT, **fields: object) -> None:
-        """Sends a message. While an earlier one is still on its way, a pulse is dropped, so the outbox stays small."""
+        """Sends a message. A progress report is dropped while an earlier message waits, so the outbox stays small."""
         if not self.open or not self.lock.acquire(timeout=TIMEOUT):
             return
         try:

@@ -1,4 +1,4 @@
-"""The probe at work in one process: a thread that sends pulses and answers snapshots, and the process's last words."""
+"""The probe in one process: a thread that reports progress and answers snapshots, and the last words at its end."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 PERIOD = 0.2  # Mean seconds between samples.
 QUIET_SAMPLES = 4  # While nothing changes, only one sample in so many is sent.
+STALLED = 0.5  # Seconds without a move before the model is searched, which is too slow for a rank that runs.
 MAX_DUMPS = 12  # Kept of each process under --keep_dumps: the latest.
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
 _GOLDEN = 0.6180339887  # Spreads the samples, so that they cannot keep step with the job, and leaves `random` alone.
@@ -37,7 +38,7 @@ class Session:
         self.thread = 0
         self.over = False
         self.moves = self.samples = self.waits = 0
-        self.seen: list[object] = []  # Where the samples since the last pulse found the main thread.
+        self.seen: list[object] = []  # Where the samples since the last progress report found the main thread.
         self.moved_at = time.monotonic()
         self.dumps: list[str] = []
         self.told: set[str] = set()
@@ -278,7 +279,8 @@ class Session:
             view["model"] = stacks.wrapped_model(frames)
         with contextlib.suppress(Exception):  # It asks torch's private names.
             view["module"] = model_state.running_module(frames)
-            if self.failed or (frames and stacks.position(frames[0])[0]):
+            waits = frames and stacks.position(frames[0])[0] and time.monotonic() - self.moved_at >= STALLED
+            if self.failed or waits:
                 view["unused"] = model_state.unused_parameters()
 
     def _send_samples(self, samples: list[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""The agent's end of the probes: it loads them into the ranks, hears their pulses and asks them for a snapshot."""
+"""The agent's end of the probes: it loads them into the ranks, hears their progress and asks them for a snapshot."""
 
 import asyncio
 import contextlib

@@ -129,7 +129,7 @@ class Peer:
         self.thread = Thread(0, 0)
         self.heard_at = time.monotonic()
         self.progress = Progress()
-        self.changed_at = self.heard_at  # When a pulse last showed a move, or the start or end of a wait.
+        self.changed_at = self.heard_at  # When a progress report last showed a move, or the start or end of a wait.
         self.cost = 0.0
         self.answer = View()
         self.held_at: Sequence[Frame] = ()  # Where it has kept the GIL since it was last heard, if that was seen.

@@ -13,7 +13,7 @@ from rankcall.model.calls import Frame
 from rankcall.model.failures import Ending, Raised
 from rankcall.model.ranks import Activity, Helper, Progress, RankView
 
-SILENT = 2.0  # Seconds without a pulse after which a probe is taken to be kept from running.
+SILENT = 2.0  # Seconds without a progress report after which a probe is taken to be kept from running.
 EXIT_TIME = 2.8  # Seconds that a Python with torch may take from its exit handlers to its end.
 HOLDS_GIL = "It gives its other threads no turn: native code holds the GIL"
 

@@ -263,5 +263,5 @@ def _timeout(waits: Waits, timed_out: Sequence[int]) -> Finding | None:
     named = first.ranks and (first.code is Code.GPU_STUCK or not any(rank in waits.of for rank in first.ranks))
     if not named and (cycle := deadlock.deadlocked(waits, waits.of)):
         return structs.replace(deadlock.finding(cycle, waits), certainty=Certainty.LIKELY).noting(gave_up)
-    # With nobody to name, the network or a lost node is the better guess, and other rules weigh those.
+    # With nobody to name, the network or a lost node is the better guess, and other rules cover those.
     return as_cause(first, gave_up) if named else None
