@@ -38,7 +38,8 @@ class Bucket(NamedTuple):
 class Lapse(NamedTuple):
     """Steps in a row whose gradients DDP did not reduce."""
 
-    why: Literal["bypassed", "no_sync"]
+    # The step had no forward pass through DDP; all of them ran under `no_sync`; or the last did, and not all.
+    why: Literal["bypassed", "no_sync", "synced_early"]
     first: int
     last: int
 
@@ -73,7 +74,7 @@ class Site(_Sample, frozen=True, kw_only=True):
     """
 
     key: str
-    what: Literal["bypassed", "no_sync", "scheduler", "weights", "optimizer"]
+    what: Literal["forward", "scheduler", "weights", "optimizer"]
     step: int
 
 

@@ -9,8 +9,8 @@ import pytest
 from support.training import rig
 
 HEALTHY, FAULTY = rig.jobs("healthy"), rig.jobs("faulty")
-# Each of their ranks spends seconds on importing a library.
-SLOW = re.compile("trainer|deepspeed|lora|lightning|^accelerate")
+# Each of their ranks spends seconds on importing a library, or on compiling.
+SLOW = re.compile("trainer|deepspeed|lora|lightning|compiled|accelerate|after_prepare")
 DIVERGED, NOT_FINITE, DUPLICATED, UNSHUFFLED = (
     "weights-diverged",
     "not-finite",
@@ -37,6 +37,11 @@ EXPECTED = {
     "bypassed_late": Expected(DIVERGED, "goes round Dist.*steps 120 to", by_step=120 + 64),
     "no_sync_never_ends": Expected(DIVERGED, "under `no_sync`"),
     "last_batch_of_the_epoch_is_not_synced": Expected(DIVERGED, "under `no_sync`.*of step 31", by_step=31 + 64),
+    "first_micro_batch_is_synced": Expected(DIVERGED, "last micro-batch"),
+    "sync_is_set_after_the_forward_pass": Expected(DIVERGED, "last micro-batch.*require_backward_grad_sync"),
+    "one_of_two_wrappers_is_bypassed": Expected(DIVERGED, "goes round Dist"),
+    "scheduler_follows_each_ranks_own_loss": Expected(DIVERGED, "learning rates differ", (), 3 + 64),
+    "optimizer_normalises_a_zero_gradient": Expected(NOT_FINITE, r"update .* step 1\..*first is body.weight", ()),
     "head_outside_the_wrapper": Expected(DIVERGED, r"outside Dist.*\[1, 8\]"),
     "critic_is_not_wrapped": Expected(DIVERGED, "outside Dist"),
     "unfrozen_after_wrapping": Expected(DIVERGED, "frozen when.*differ: body.weight and body.bias", by_step=21 + 64),
@@ -79,6 +84,12 @@ def cases(names):
 def test_a_healthy_look_alike_draws_nothing(tmp_path, name):
     outcome = rig.run(tmp_path, HEALTHY[name])
     assert rig.findings(outcome) == []
+
+
+@pytest.mark.spares("weights-diverged")
+@pytest.mark.parametrize("name", ["local_sgd_averaged_once_at_the_end", "experts"])
+def test_without_a_flight_recorder_an_exchange_by_hand_is_not_ruled_out(tmp_path, name):
+    assert rig.findings(rig.run(tmp_path, HEALTHY[name], env={"TORCH_FR_BUFFER_SIZE": "0"})) == []
 
 
 @pytest.mark.fires("weights-diverged", "not-finite", "data-duplicated", "data-not-reshuffled")

@@ -109,6 +109,41 @@ def last_batch_of_the_epoch_is_not_synced():
                 optimizer.zero_grad()
 
 
+def first_micro_batch_is_synced():
+    """modelscope/FunASR 3472"""
+    import contextlib
+
+    model, optimizer = wrapped()
+    for index, batch in enumerate(own_batches(160)):
+        with model.no_sync() if index % 2 else contextlib.nullcontext():
+            loss_of(model(batch)).backward()  # blame
+        if (index + 1) % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def sync_is_set_after_the_forward_pass():
+    """karpathy/build-nanogpt 30"""
+    model, optimizer = wrapped()
+    for index, batch in enumerate(own_batches(240), 1):
+        loss = loss_of(model(batch))  # blame
+        model.require_backward_grad_sync = index % 3 == 0
+        loss.backward()
+        if index % 3 == 0:
+            dist.all_reduce(loss.detach())
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def one_of_two_wrappers_is_bypassed():
+    """moojink/openvla-oft 160"""
+    body, head = DDP(Network()), DDP(Network(seed=1))
+    optimizer = sgd(body, head)
+    for batch in own_batches(80):
+        hidden = body(batch)
+        update(loss_of(head.module.forward(hidden)), optimizer)  # blame
+
+
 def head_outside_the_wrapper():
     body, head = DDP(Network()), nn.Linear(8, 1)
     train(nn.Sequential(body, head), sgd(body, head), own_batches(80))
@@ -146,6 +181,16 @@ def scheduler_on_the_main_rank():
         train(model, optimizer, own_batches(90))
         if dist.get_rank() == 0:
             schedule.step()  # blame
+
+
+def scheduler_follows_each_ranks_own_loss():
+    """lucidrains/DALLE-pytorch 268, which used Horovod"""
+    model, optimizer = wrapped()
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.9, patience=0)
+    for batch in own_batches(120):
+        loss = loss_of(model(batch))
+        update(loss, optimizer)
+        schedule.step(loss.item())  # blame
 
 
 def weights_loaded_on_the_main_rank():
@@ -191,6 +236,7 @@ def fsdp2_replicas_with_their_own_seeds():
 
 
 def lightning_unfreezes_a_layer():
+    """Lightning-AI/pytorch-lightning 20340"""
     from lightning import pytorch as lightning
 
     class Model(lightning.LightningModule):
@@ -244,6 +290,7 @@ def nan_in_one_batch_under_deepspeed():
 
 
 def root_of_zero():
+    """mpariente/pytorch_stoi 7"""
     model, optimizer = wrapped()
     for step, batch in enumerate(own_batches(20), 1):
         distance = model(batch).square() * (step != 12)
@@ -254,6 +301,19 @@ def adam_on_fp16_weights():
     """NVIDIA/apex 240"""
     model = DDP(Network().half())
     train(model, torch.optim.Adam(model.parameters()), (batch.half() * 0 for batch in own_batches(20)))
+
+
+def optimizer_normalises_a_zero_gradient():
+    """microsoft/dion 24: a head that starts at zero leaves the layer below it without a gradient."""
+
+    class Normalising(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= 0.01 * weight.grad / weight.grad.norm()
+
+    network = Network()
+    nn.init.zeros_(network.head.weight)
+    train(DDP(network), Normalising(network.parameters(), {}), own_batches(20))
 
 
 def scaler_skips_every_step():

@@ -26,8 +26,8 @@ def jobs(module):
     }
 
 
-def run(folder, source, world=2, **options):
-    env = {"ACCELERATE_USE_CPU": "true", "LOCAL_WORLD_SIZE": str(world), "HF_HUB_OFFLINE": "1"}
+def run(folder, source, world=2, env=(), **options):
+    env = dict(env) | {"ACCELERATE_USE_CPU": "true", "LOCAL_WORLD_SIZE": str(world), "HF_HUB_OFFLINE": "1"}
     env |= {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}  # Or Lightning would start ranks of its own.
     outcome = rig.run(folder, FIND_KIT + textwrap.dedent(source), world, env=env, **options)
     assert outcome.succeeded, outcome.log

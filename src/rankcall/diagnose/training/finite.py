@@ -14,7 +14,9 @@ _FIX_GRADIENTS = (
     "Look for sqrt, pow, norm or acos at the edge of its range, or a NaN in the unused branch of a `torch.where`. "
     "`torch.autograd.set_detect_anomaly(True)` names the operation."
 )
-_FIX_UPDATE = "Check the optimizer's settings and state. Adam on fp16 weights needs a larger eps, or weights in fp32."
+_FIX_UPDATE = (
+    "Look for a division by zero in the optimizer. Adam on fp16 weights needs a larger eps, or weights in fp32."
+)
 
 
 def spoilt(samples: Sequence[Spoilt], world: int, host_of: HostOf) -> Finding:

@@ -157,13 +157,17 @@ def _not_reduced(divergence: Divergence) -> _Cause | None:
     why, first, last = lapses[min(lapses)]
     steps = f"step {first:,}" if first == last else f"any of steps {first:,} to {last:,}"
     evidence = [f"DistributedDataParallel did not average the gradients of {steps}."]
-    lines: list[Sample] = [site for site in divergence.sites if site.what == why] or [*divergence.parts.values()]
+    lines: list[Sample] = [site for site in divergence.sites if site.what == "forward"] or [*divergence.parts.values()]
     if why == "bypassed":
         reason = "the forward pass goes round DistributedDataParallel, so the gradients are not averaged"
         fix = "Call the wrapped model itself, as `model(...)`. Use `.module` or an unwrapped model only to save or to "
         return _Cause(reason, f"{fix}evaluate.", evidence, lines, list(lapses))
-    reason = "the optimizer steps on gradients that were computed under `no_sync`"
     fix = "Run the last forward and backward pass before each optimizer step outside `no_sync`."
+    if why == "synced_early":
+        reason = "the last micro-batch of a step runs under `no_sync`, and an earlier one is averaged instead"
+        fix += " DDP decides in the forward pass, so set `require_backward_grad_sync` before that."
+        return _Cause(reason, fix, evidence, lines, list(lapses))
+    reason = "the optimizer steps on gradients that were computed under `no_sync`"
     evidence.append("If this is local SGD that has yet to average its weights, run with --ignore weights-diverged.")
     return _Cause(reason, fix, evidence, lines, list(lapses), proven=False)
 

@@ -112,7 +112,7 @@ class Part:
         self.few = FEW
         self.patient = False
         self.loads = self.ddp.loads if self.ddp else shared.load_count
-        self.forwards = 0
+        self.forwards = self.synced_forwards = 0
         self.lapse: tuple[str, int, int] | None = None  # The latest steps in a row that DDP did not reduce, and why.
         self.searched = False
         self.checksums: list[Any] = []
@@ -165,8 +165,9 @@ class Part:
     def _note_reduction(self) -> None:
         ddp, step = self.ddp, self.run.step
         assert ddp is not None
-        why = "bypassed" if ddp.forwards == self.forwards else "" if ddp.synced else "no_sync"
-        self.forwards = ddp.forwards
+        unsynced = "no_sync" if ddp.synced_forwards == self.synced_forwards else "synced_early"
+        why = "bypassed" if ddp.forwards == self.forwards else "" if ddp.synced else unsynced
+        self.forwards, self.synced_forwards = ddp.forwards, ddp.synced_forwards
         if self.lapse and self.lapse[0] == why and self.lapse[2] == step - 1:
             self.lapse = (why, self.lapse[1], step)
             return
@@ -179,12 +180,12 @@ class Part:
 
     def _find_line(self, why: str) -> None:
         def tell(frame: FrameType | None = None) -> None:
-            self.shared.outbox.put("site", key=self.key, what=why, step=self.run.step, stack=stack_of(frame))
+            self.shared.outbox.put("site", key=self.key, what="forward", step=self.run.step, stack=stack_of(frame))
 
         if self.searched or self.ddp is None:
             return
         self.searched = True
-        if why == "no_sync":
+        if why != "bypassed":
             self.ddp.on_unsynced = tell
         elif self.ddp.module() is not None:
             script.find_forward(self.shared.device.torch, self.ddp.module(), self.shared.hide, tell)

@@ -39,12 +39,14 @@ class Ddp:
         self.loads = loads  # How many state dicts had been loaded by then.
         self.stack = stack_of()
         self.forwards = 0  # With gradients enabled.
+        self.synced_forwards = 0
         self.synced = True  # Whether the latest ran outside `no_sync`.
         self.on_unsynced: Callable[[], None] | None = None
 
     def forward(self, wrapper: Any) -> None:
         self.forwards += 1
         self.synced = wrapper.require_backward_grad_sync
+        self.synced_forwards += bool(self.synced)
         if not self.synced and self.on_unsynced:
             tell, self.on_unsynced = self.on_unsynced, None
             tell()
