@@ -33,14 +33,15 @@ Work = Callable[[Launcher], Awaitable[Finding | None]]
 SPARE_FILES = 256
 
 
-def open_journal(options: Options, environ: Mapping[str, str], role: str, arguments: list[str]) -> Journal:
+def open_journal(
+    options: Options, environ: Mapping[str, str], role: str, arguments: list[str], program: str = ""
+) -> Journal:
     """`role` names this launcher's subfolder. The secrets in `environ` and `arguments` are kept out of the journal."""
     path = Path(options.run_dir).absolute() if options.run_dir else history.new_path(environ)
     folder = RunFolder.on_this_host(path, role)
     notify = {f"webhook_{number}": url for number, url in enumerate(options.notify)}
-    journal = Journal(folder, {**environ, **secret_arguments(arguments), **notify}, options.on_finding)
-    journal.ignore = options.policy.ignore
-    journal.open(tidy=None if options.run_dir else lambda: history.prune(environ))
+    journal = Journal(folder, {**environ, **secret_arguments(arguments), **notify}, options)
+    journal.open(lambda: history.enter(path, environ), program or history.program_of(arguments))
     return journal
 
 
@@ -48,12 +49,14 @@ def run(request: Request, environ: Mapping[str, str], work: Work) -> int:
     """Joins the job, does `work`, which returns the cause of a failure, and gives the exit status."""
     role = node_role(request.shape.node_rank.value)
     arguments = list(request.program.arguments) if request.program else []
-    journal = open_journal(request.options, {**environ, **request.exports}, role, arguments)
+    program = os.path.basename(request.program.target) if request.program else ""
+    journal = open_journal(request.options, {**environ, **request.exports}, role, arguments, program)
+    journal.alerts.node = request.shape.node_rank.value
     journal.note(request.warnings)
     if os.path.dirname(request.python.value) != os.path.dirname(sys.executable):
         journal.tell(f"the ranks run on {request.python}")
     status = asyncio.run(_join_and_work(request, environ, journal, work))
-    journal.close(show_cause=status != 1 or not journal.ignores_cause)
+    journal.close(status, show_cause=status != 1 or not journal.ignores_cause)
     return status
 
 
@@ -67,7 +70,7 @@ async def _join_and_work(request: Request, environ: Mapping[str, str], journal: 
     def waiting(notices: list[Finding]) -> None:
         from rankcall.preflight.run import before_roll_call
 
-        journal.note_early(before_roll_call(request, environ, info.host))
+        journal.note(before_roll_call(request, environ, info.host))
         journal.note(notices)
 
     joiner = Joiner(info, handshake.token_from(environ.get(handshake.TOKEN)), waiting, journal.events.recorder())
@@ -137,7 +140,7 @@ def _death_report(request: Request, journal: Journal, joiner: Joiner, membership
         cause=agent_faults.died(member.host, member.ranks),
         run_dir=os.fspath(journal.folder.path),
         node_name=journal.folder.own.name,
-        on_finding=request.options.on_finding,
+        options=request.options,
         node=membership.node,
         nodes=len(membership.plan.members),
         key=membership.key,

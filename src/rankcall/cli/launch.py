@@ -23,7 +23,7 @@ def start(dialect: Dialect, argv: list[str], work: main.Work = train, command: s
         options = Options(run_dir=peek_run_dir(argv, environ), on_finding=environ.get("RANKCALL_ON_FINDING"))
         journal = main.open_journal(options, environ, REFUSED, argv)
         journal.fail(refusal.finding)
-        journal.close()
+        journal.close(refusal.status)
         return refusal.status
     if request.options.dry_run:
         from rankcall.cli import dry_run

@@ -31,7 +31,7 @@ def start(request: Request, arguments: Sequence[str], environ: Mapping[str, str]
             journal = open_journal(request.options, {**environ, **request.start.variables}, "starter", list(arguments))
             journal.note(request.warnings)
             status = asyncio.run(_over_ssh(request, request.start, arguments, journal))
-            journal.close()
+            journal.close(status)
             return status
     raise ValueError("the request starts nothing elsewhere")
 
@@ -46,6 +46,7 @@ async def _over_ssh(request: Request, how: OverSsh, arguments: Sequence[str], jo
     except Refusal as refusal:
         journal.fail(refusal.finding)
         return refusal.status
+    journal.alerts.muted = True  # The agents send the job's messages.
     if outcome and not (outcome.status and ssh.interrupt.done()):
         journal.adopt(outcome.report)
         return outcome.status

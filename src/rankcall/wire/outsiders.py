@@ -8,6 +8,7 @@ from msgspec import structs
 
 from rankcall.model import words
 from rankcall.model.finding import Finding
+from rankcall.model.status import JobStatus
 from rankcall.wire import messages
 from rankcall.wire.messages import Message
 
@@ -24,7 +25,8 @@ def for_outsider(message: Message) -> Message | None:
         case messages.Stop(cause):
             return structs.replace(message, cause=_without_details(cause))
         case messages.Status():
-            return messages.Status("This node runs another program than the main node. Ask on the main node.")
+            note = "This node runs another program than the main node. Ask on the main node."
+            return structs.replace(message, answer=JobStatus(note=note))
     return None
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from rankcall.agent.reaper import daemon
 from rankcall.model.finding import Finding
+from rankcall.model.request import Options
 
 
 class DeathReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,7 +20,7 @@ class DeathReport(msgspec.Struct, frozen=True, kw_only=True):
     cause: Finding
     run_dir: str
     node_name: str
-    on_finding: str | None
+    options: Options
     node: int
     nodes: int
     key: str

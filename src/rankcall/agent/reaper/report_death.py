@@ -69,9 +69,8 @@ async def spread(death_report: DeathReport) -> None:
 
 def main() -> None:
     death_report = msgspec.convert(json.load(sys.stdin), DeathReport)
-    journal = Journal(
-        RunFolder(Path(death_report.run_dir), death_report.node_name), os.environ, death_report.on_finding
-    )
+    journal = Journal(RunFolder(Path(death_report.run_dir), death_report.node_name), os.environ, death_report.options)
+    journal.alerts.node, journal.alerts.muted = death_report.node, death_report.nodes > 1  # Another node then tells.
     with contextlib.suppress(Refusal):
         journal.adopt(load(journal.folder.own, "report.json", Report) or Report())
     journal.fail(death_report.cause)

@@ -19,7 +19,6 @@ from rankcall.diagnose import agent_faults
 from rankcall.diagnose.rendezvous import roll_call, unreachable
 from rankcall.model.finding import Finding, Refusal
 from rankcall.model.plan import Plan
-from rankcall.model.ranks import JobSnapshot
 from rankcall.model.rendezvous import Dialled, NodeInfo
 from rankcall.wire import handshake, sockets
 from rankcall.wire.background import Tasks, first_of, settle
@@ -52,12 +51,6 @@ class Membership:
     link: Link
     token: "Token | None"
     main_address: str  # As the ranks should dial it.
-
-
-def describe(snapshot: JobSnapshot) -> str:
-    from rankcall.report.status import table  # Most jobs are never asked for their status.
-
-    return table(snapshot)
 
 
 class Joiner:
@@ -96,7 +89,10 @@ class Joiner:
                 elif now - began > timeout and self._shape.nodes.value > 1:
                     self._give_up(unreachable.timed_out(self._reason(now), timeout))
                 elif not self._result.done() and (notice := reminders.due(self._reason(now), now)):
-                    self._note([notice])
+                    if notice.is_warning_among(self._info.policy.stop_on - self._info.policy.ignore):
+                        self._give_up(notice.escalated())
+                    else:
+                        self._note([notice])
         finally:
             await self._tasks.close()
         if isinstance(result := self._result.result(), Finding):
@@ -164,7 +160,7 @@ class Joiner:
             else:
                 return
         log.debug("hosting the roll call on port %d", sockets.port_of(self.listener))
-        self.coordinator = Coordinator(self._info, self.listener, self._token, describe, self._record)
+        self.coordinator = Coordinator(self._info, self.listener, self._token, record=self._record)
         if self._shape.nodes.value > 1:
             self._tasks.start(self._follow(self.coordinator.link))
 
