@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from rankcall.diagnose.remedies.table import Advice, Remedy
-from rankcall.model import backends, words
+from rankcall.model import words
 from rankcall.model.calls import Call, Frame
 from rankcall.model.ranks import Helper, RankView
 from rankcall.model.stacks import passes_through, user_frame
@@ -103,11 +103,7 @@ def _save(sides: Sequence[_Side]) -> Advice | None:
 def _skipped_module(sides: Sequence[_Side]) -> Advice | None:
     if not all(side.is_in(_SHARDING) and side.is_in_a_step for side in sides):
         return None
-    # Where the CPU runs ahead, the module that a rank is in now is not the one that made the call.
-    exact = not any(backends.of(name).cpu_runs_ahead for side in sides for name in side.view.backends)
-    modules = [f"`{side.view.module}` on {words.ranks(side.ranks)}" for side in sides if side.view.module and exact]
-    which = f": {words.listing(modules)}" if modules else ""
-    return Advice(Remedy.SKIPPED_MODULE, [f"The ranks are at different parts of a sharded model{which}."])
+    return Advice(Remedy.SKIPPED_MODULE, ["The ranks are at different parts of a sharded model."])
 
 
 def _wrapper(sides: Sequence[_Side]) -> Advice | None:
