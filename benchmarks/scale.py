@@ -85,7 +85,7 @@ def simulate(world: int) -> tuple[float, float, int, messages.Stop]:
         answers = [
             (node, link.pack(messages.Views(look.number, [hung_view(rank, world) for rank in members[node].ranks])))
             for node, look in sends
-            if isinstance(look, messages.Look)
+            if isinstance(look, messages.TakeSnapshot)
         ]
         began = time.process_time()
         for node, answer in answers:

@@ -20,6 +20,7 @@ from rankcall.model.calls import Frame
 from rankcall.model.ranks import Helper, RankView
 from rankcall.model.status import SampledJob
 
+SAMPLES_FLAG = "--print_attach_samples"  # With it, `rankcall attach` only samples this host, for another.
 SAMPLES = 3
 GAP = 1.0  # Seconds between two samples.
 SPY_TIMEOUT = 2.0
@@ -43,21 +44,23 @@ def sample_jobs(below: int | None, slurm_job: str = "") -> list[SampledJob]:
     children = processes.children_by_parent()
     pids = [below, *processes.descendants(below, children)] if below else psutil.pids()
     jobs: dict[str, list[_Rank]] = {}
-    for rank in _find_ranks(pids):
-        if slurm_job in ("", rank.environ.get("SLURM_JOB_ID")):
-            jobs.setdefault(_job_name(rank), []).append(rank)
+    for rank in _find_ranks(pids, slurm_job):
+        jobs.setdefault(_job_name(rank), []).append(rank)
     with ThreadPoolExecutor() as pool:
         return list(pool.map(lambda name: _sample_job(name, jobs[name], children), jobs))
 
 
-def _find_ranks(pids: Sequence[int]) -> list[_Rank]:
+def _find_ranks(pids: Sequence[int], slurm_job: str) -> list[_Rank]:
     """The outermost Python that has a rank's variables. A shell may wrap it, and its loader workers inherit them."""
     pythons = []
-    for pid in set(pids) - {os.getpid()}:
+    for pid in pids:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             if os.geteuid() in (0, process.uids().real) and "python" in os.path.basename(process.exe()):
-                pythons.append((pid, process.ppid(), process.environ(), process.cmdline(), process.cwd()))
+                environ, arguments = process.environ(), process.cmdline()
+                is_sampler = pid == os.getpid() or SAMPLES_FLAG in arguments  # Under srun it has a task's variables.
+                if not is_sampler and slurm_job in ("", environ.get("SLURM_JOB_ID")):
+                    pythons.append((pid, process.ppid(), environ, arguments, process.cwd()))
     for rank, world in VARIABLES:
         found = {
             pid: _Rank(int(environ[rank]), int(environ[world]), pid, parent, environ, arguments, folder)

@@ -44,11 +44,11 @@ class IdleMeter:
         """A snapshot makes ranks and their children wake up and write. That is no work, and may hide some."""
         self._disturbed = True
 
-    def hear(self, pulses: Sequence[Progress]) -> None:
-        """While the pulses show that a rank moves, waits for another or is stopped, nothing needs sampling."""
-        earlier, self._counters = self._counters, [(pulse.moves, pulse.steps, pulse.gone) for pulse in pulses]
-        held = any((pulse.waiting or pulse.stopped) and not pulse.gone for pulse in pulses)
-        if earlier != self._counters or held or not pulses:
+    def hear(self, ranks: Sequence[Progress]) -> None:
+        """While the counters show that a rank moves, waits for another or is stopped, nothing needs sampling."""
+        earlier, self._counters = self._counters, [(rank.moves, rank.steps, rank.gone) for rank in ranks]
+        held = any((rank.waiting or rank.stopped) and not rank.gone for rank in ranks)
+        if earlier != self._counters or held or not ranks:
             self.idleness, self._samples, self._moved = None, {}, True
 
     def is_due(self) -> bool:

@@ -135,6 +135,13 @@ class Journal:
             self._save()
             self.alerts.run_hook("stop")
 
+    def amend(self, cause: Finding) -> None:
+        """Takes a later version of the run's cause, if that shows more lines."""
+        fuller = redact_all(cause, self.secrets)
+        if self.cause and self.cause.key == fuller.key and len(fuller.locations) > len(self.cause.locations):
+            self.cause = fuller
+            self._save()
+
     def show_cause(self) -> None:
         """Shows the cause now, under a command that may take long to end. It has been printed when this returns."""
         if self.cause and not self.ignores_cause:

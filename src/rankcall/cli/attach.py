@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import psutil
 
-from rankcall.agent.attach import sample_jobs
+from rankcall.agent.attach import SAMPLES_FLAG, sample_jobs
 from rankcall.cli import explain
 from rankcall.config.errors import invalid
 from rankcall.diagnose import agent_faults
@@ -63,13 +63,13 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument("--hosts", default="", metavar="A,B", help="gather the job's ranks from these hosts, over ssh")
     where.add_argument("--slurm_job", "--slurm-job", default="", metavar="ID", help="or from this Slurm job's nodes")
     explain.add_output_flags(parser)
-    parser.add_argument("--samples", action="store_true", help=argparse.SUPPRESS)  # What runs on each of those hosts.
+    parser.add_argument(SAMPLES_FLAG, dest="samples", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 
 def _commands(hosts: str, slurm_job: str) -> Mapping[str, Sequence[str]]:
     """By host, the command that samples its ranks."""
-    sample = rankcall_command(["attach", "--samples"])
+    sample = rankcall_command(["attach", SAMPLES_FLAG])
     if not slurm_job:
         ssh = ["ssh", *(f"-o{option}" for option in OPTIONS), "--"]
         return {host: [*ssh, host, shlex.join(sample)] for host in hosts.replace(",", " ").split()}

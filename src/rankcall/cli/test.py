@@ -10,13 +10,13 @@ from rankcall.selftest.stages import SelfTest
 
 
 async def test(launcher: Launcher) -> Finding | None:
-    trial, passed = SelfTest(launcher), False
+    selftest, passed = SelfTest(launcher), False
     try:
-        cause = await trial.run()
+        cause = await selftest.run()
         passed = cause is None
         return cause
     finally:
-        measured = trial.measurements()
+        measured = selftest.measurements()
         launcher.journal.keep(measurements.FILE, measured)
         if prints_results(launcher.environ):
             print(summary(measured, passed), end="", flush=True)

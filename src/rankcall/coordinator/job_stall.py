@@ -18,6 +18,7 @@ from rankcall.model.status import Idleness
 NOTICE_AFTER = 60.0
 CURRENT = 3.0  # An older report says nothing about a node now.
 RETRY = 5.0  # Between snapshots that show no stall after all.
+FIRST_LOOK = 2.0  # A scheduler may end the ranks before they can be asked, so their lines are noted early in a pause.
 THINNING = 3  # The warning is repeated each time the stall's length triples.
 
 
@@ -30,11 +31,12 @@ class StallWatch:
         self._notice_at = self._first
         self._reports: dict[int, tuple[float, Idleness | None]] = dict.fromkeys(range(len(plan.members)), (0, None))
         self._asked_at = self._gpu_busy_at = -math.inf
-        self._warned = False
+        self._warned = self._looked = False
 
     def heard(self, node: int, idleness: Idleness | None, now: float) -> None:
         if node in self._reports:
             self._reports[node] = now, idleness
+            self._looked = self._looked and idleness is not None
 
     def finished(self, node: int) -> None:
         self._reports.pop(node, None)
@@ -48,12 +50,16 @@ class StallWatch:
         return seconds
 
     def wants_snapshot(self, now: float) -> bool:
+        return self._is_due(now) or (not self._looked and self.idle_for(now) >= FIRST_LOOK)
+
+    def _is_due(self, now: float) -> bool:
         due = now - self._asked_at >= RETRY and self.idle_for(now) >= min(self._notice_at, self._timeout)
         return due and Code.JOB_STALLED not in self._plan.policy.ignore
 
     def judge(self, snapshot: JobSnapshot, now: float) -> list[Finding]:
         """The warning or the error, if one is due."""
-        if not self.wants_snapshot(now):
+        self._looked = self.idle_for(now) >= FIRST_LOOK
+        if not self._is_due(now):
             return []
         self._asked_at, views = now, [view for view in snapshot.ranks if not view.ending]
         load = status.gpu_load(views, {node.host: node for node in snapshot.nodes})

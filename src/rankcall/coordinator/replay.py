@@ -23,7 +23,7 @@ from rankcall.wire.messages import Beat, Failing, Finished, Views
 
 # All in seconds.
 ANSWER_TIME = 1.0  # A node takes up to this long over a snapshot, so a recorded one that soon can be the answer.
-FRESH = 0.5  # A pulse may be this old, so a view that is no older holds whatever the pulse says.
+FRESH = 0.5  # A Progress may be this old, so a view that is no older holds even if their counters differ.
 QUIET = 1.5  # A node beats at least once a second. After a longer gap in all events, the coordinator was suspended.
 HOLD = 10.0  # Where the recorded run stopped its ranks, they are taken to stay as they were for this long.
 
@@ -139,7 +139,7 @@ class _Ranks:
         self._plan = plan
         self._answers: dict[int, list[tuple[float, Views]]] = {}  # By node, the oldest first.
         self._views: dict[int, list[tuple[float, RankView]]] = {}  # By rank, likewise.
-        self._pulses: dict[int, Progress] = {}
+        self._progress: dict[int, Progress] = {}
         self._failing: set[int] = set()
         for event in events:
             if isinstance(event, Heard) and isinstance(event.message, Views | Finished):
@@ -150,7 +150,7 @@ class _Ranks:
 
     def hear(self, message: messages.Message) -> None:
         if isinstance(message, Beat):
-            self._pulses |= {pulse.rank: pulse for pulse in message.pulses}
+            self._progress |= {progress.rank: progress for progress in message.progress}
         elif isinstance(message, Failing):
             self._failing.add(message.rank)
 
@@ -160,23 +160,23 @@ class _Ranks:
         following = bisect.bisect_left(answers, now, key=lambda pair: pair[0])
         if following < len(answers) and answers[following][0] - now <= ANSWER_TIME:
             return answers[following][1] if answers[following][0] == now else None
-        ranks = [rank for rank in self._plan.members[node].ranks if rank in self._pulses or rank in self._views]
+        ranks = [rank for rank in self._plan.members[node].ranks if rank in self._progress or rank in self._views]
         nearest = answers[max(0, following - 1)][1] if answers else Views(0, ())
         return structs.replace(nearest, views=[self._view(node, rank, now) for rank in ranks])
 
     def _view(self, node: int, rank: int, now: float) -> RankView:
         """The view before this moment or the one after it, if the rank has not changed in between."""
-        views, pulse = self._views.get(rank, []), self._pulses.get(rank, Progress(rank))
-        has_ended = pulse.gone or rank in self._failing
+        views, progress = self._views.get(rank, []), self._progress.get(rank, Progress(rank))
+        has_ended = progress.gone or rank in self._failing
         following = bisect.bisect_right(views, now, key=lambda pair: pair[0])
         for taken, view in views[max(0, following - 1) : following + 1]:
             if view.ending or view.raised or view.leaving:
                 holds = taken <= now or has_ended
             else:
-                holds = not has_ended and (view.moves == pulse.moves or abs(now - taken) <= FRESH)
+                holds = not has_ended and (view.moves == progress.moves or abs(now - taken) <= FRESH)
             if holds:
                 return structs.replace(view, still=max(0, view.still + now - taken))
-        return RankView(rank=rank, host=self._plan.members[node].host, moves=pulse.moves, stale=True)
+        return RankView(rank=rank, host=self._plan.members[node].host, moves=progress.moves, stale=True)
 
 
 def _adapted(event: Heard | Lost, adapt: Adapt) -> Heard | Lost:

@@ -1,4 +1,4 @@
-"""A job after its roll call, as a state machine: it hears the nodes, looks at their ranks, and gives one verdict."""
+"""A job after its roll call, as a state machine: it hears the nodes, takes snapshots of their ranks, and judges."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -33,14 +33,13 @@ SETTLE = 0.25  # After the first failure, so that ranks that fail alike are name
 SNAPSHOT_TIMEOUT = 2.5
 SIGNAL_TIMEOUT = 0.7  # For a snapshot before a signal is passed on, which it may delay by a second at most.
 SNAPSHOT_AGAIN = 0.25
-# While only bystanders have failed, the cause may still show: a core dump in progress, a dead launcher's reaper.
+# How long to wait for a better cause than these. A core dump may be in progress, or a dead launcher's reaper may call.
 TIMEOUT = {Code.CAUSE_UNKNOWN: 3.5, Code.NODE_LOST: 1.5}
 STATUS_TIMEOUT = 7.0  # For a rank whose script has ended to exit. It may hang as it does, so this has a limit.
 RESTART_TIMEOUT = 15.0
-STALLED = 5.0  # A rank that had not moved for so long at a snapshot, and has not since, is still at that line.
 MAX_WARNINGS = 200
-MAX_RANKS_SHARED = 64  # Beyond this the evidence stays with the judge: sending it to all would grow quadratically.
-# Starting again would end the same way.
+MAX_RANKS_SHARED = 64  # Above this only the judging node gets a snapshot: sending it to all would grow quadratically.
+# A restart would fail in the same way, so there is none after these.
 SETTINGS_ERRORS = {
     Code.CONFIG_INVALID, Code.CONFIG_CONFLICT, Code.CONFIG_MISMATCH, Code.PORT_IN_USE, Code.WRONG_INTERFACE,
     Code.GPU_DUPLICATE, Code.SHM_TOO_SMALL, Code.VERSION_MISMATCH,
@@ -65,24 +64,29 @@ class _Attempt:
         self.status_due: float | None = None  # When we stop waiting for a leaving rank's exit status.
         self.finished: dict[int, Sequence[RankView]] = {}
         self.ready: set[int] = set()  # For the next attempt.
-        self.latest: dict[int, RankView] = {}  # The last view of each rank while it lived.
-        self.signal: tuple[messages.Leaving, float] | None = None  # It waits for a snapshot; the ranks' idle time then.
+        self.latest: dict[int, RankView] = {}  # The last view of each rank that has only waited or idled since.
+        # A signal that waits for a snapshot before it is passed on, and how long the ranks had been idle when it came.
+        self.signal: tuple[messages.Leaving, float] | None = None
         self.stop: Stop | None = None
         self.over = False
 
     def hear_beat(self, node: int, beat: messages.Beat, now: float) -> None:
-        self.watchdog.heard(beat.pulses, now)
+        self.watchdog.heard(beat.progress, now)
         self.stall.heard(node, beat.idleness, now)
-        if lap := self.progress.heard(beat.pulses, now):
+        if lap := self.progress.heard(beat.progress, now):
             self.slowdown.completed(lap)
+        if self.latest and not beat.idleness and not any(progress.gone for progress in beat.progress):
+            for progress in beat.progress:
+                if not progress.waiting:
+                    self.latest.pop(progress.rank, None)
 
     def wants_snapshot(self, now: float) -> bool:
         return self.watchdog.wants_snapshot(now) or self.stall.wants_snapshot(now) or self.slowdown.is_due
 
     def before_signal(self, view: RankView) -> RankView:
         """A scheduler signals ranks and launcher at once. An earlier view holds for a rank that has not moved since."""
-        earlier, pulse = self.latest.get(view.rank), self.progress.pulse(view.rank)
-        unmoved = earlier and pulse and earlier.moves == pulse.moves and earlier.still >= STALLED
+        earlier, progress = self.latest.get(view.rank), self.progress.of(view.rank)
+        unmoved = earlier and progress and earlier.moves == progress.moves
         return earlier if earlier and unmoved and (view.ending or not view.stack) else view
 
 
@@ -113,7 +117,7 @@ class Supervisor:
         self._pending: _PendingSnapshot | None = None
         self._snapshots = 0
         self._hardware: dict[int, NodeView | None] = {}  # What each node told last.
-        self._curious: set[int] = set()
+        self._asking: set[int] = set()  # The nodes that have asked for the status.
         self._warnings: dict[object, Finding] = {}
         self._troubles: list[Finding] = []
         self._remember(warnings)
@@ -162,7 +166,7 @@ class Supervisor:
             case messages.Status(look=False):
                 return [Send(node, messages.Status(self._status(None), look=False))]
             case messages.Status():
-                self._curious.add(node)
+                self._asking.add(node)
         return []
 
     def rejoined(self, node: int, now: float) -> list[Send]:
@@ -200,8 +204,8 @@ class Supervisor:
 
     def _wants_snapshot(self, now: float) -> bool:
         attempt = self._attempt
-        if self._curious or attempt.stop or attempt.over:
-            return bool(self._curious)
+        if self._asking or attempt.stop or attempt.over:
+            return bool(self._asking)
         if attempt.failed:
             return now >= attempt.judge_at
         return self._contained(lambda: attempt.wants_snapshot(now), False)
@@ -209,13 +213,13 @@ class Supervisor:
     def _conclude(self, pending: _PendingSnapshot, now: float) -> list[Send]:
         self._pending, attempt = None, self._attempt
         snapshot = self._snapshot(pending)
-        answer = self._status(snapshot) if self._curious else None
-        sends = [Send(node, messages.Status(answer)) for node in self._curious]
-        self._curious.clear()
+        answer = self._status(snapshot) if self._asking else None
+        sends = [Send(node, messages.Status(answer)) for node in self._asking]
+        self._asking.clear()
+        if attempt.signal and not attempt.over:
+            return sends + self._pass_signal_on(*attempt.signal, pending, snapshot)
         if attempt.stop or attempt.over:
             return sends
-        if attempt.signal:
-            return sends + self._pass_signal_on(*attempt.signal, snapshot)
         attempt.latest |= {view.rank: view for view in snapshot.ranks if view.stack and not view.ending}
         if not attempt.failed:
             findings: list[Finding] = self._contained(lambda: attempt.watchdog.judge(snapshot, now), [])
@@ -235,10 +239,18 @@ class Supervisor:
             return [*sends, self._stop(cause, final=False, signal="")]
         return sends + self._announce([cause], snapshot)
 
-    def _pass_signal_on(self, leaving: messages.Leaving, idle: float, snapshot: JobSnapshot) -> list[Send]:
-        snapshot = structs.replace(snapshot, ranks=[self._attempt.before_signal(view) for view in snapshot.ranks])
+    def _pass_signal_on(
+        self, leaving: messages.Leaving, idle: float, pending: _PendingSnapshot, snapshot: JobSnapshot
+    ) -> list[Send]:
+        """The signal waits for no slow node. When such a node has answered, the Stop is sent again with its ranks."""
+        silent = [RankView(rank=rank, host=node.host) for node in snapshot.absent for rank in node.ranks]
+        views = [self._attempt.before_signal(view) for view in [*snapshot.ranks, *silent]]
+        snapshot = structs.replace(snapshot, ranks=sorted(views, key=lambda view: view.rank))
         cause = self._contained(lambda: stalled.with_places(leaving.cause, snapshot, idle), leaving.cause)
-        self._attempt.signal = None
+        if pending.awaited and not self._attempt.stop:
+            self._pending, pending.deadline = pending, self._now + SNAPSHOT_TIMEOUT
+        else:
+            self._attempt.signal = None
         return [self._evidence(snapshot), self._stop(cause.at(Severity.ERROR), signal=leaving.signal)]
 
     def _status(self, snapshot: JobSnapshot | None) -> JobStatus:

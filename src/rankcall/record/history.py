@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Refusal
-from rankcall.record.folder import AGENT
+from rankcall.model.plan import Plan
+from rankcall.record.folder import AGENT, EVENTS, load
 
 KEPT = 200
 LAST = "last"
@@ -41,11 +42,20 @@ def find(name: str, environ: Mapping[str, str]) -> Path:
         return Path(name)
     runs = (path for path in newest_first(environ) if name in (LAST, path.name) and (path / "report.json").exists())
     if found := next(runs, None):
-        return found.resolve()
+        return _of_main_node(found, environ).resolve()
     if name == LAST:
         fix = "Name a run folder. Each user and host keeps its own runs, unless they share a home folder."
         raise Refusal(Finding(code=Code.CONFIG_INVALID, summary=f"no run is recorded in {home(environ)}", fix=fix))
     return Path(name)
+
+
+def _of_main_node(path: Path, environ: Mapping[str, str]) -> Path:
+    """Nodes that share a home folder each make a run folder there, and the main node's holds the most."""
+    with contextlib.suppress(Refusal):
+        if plan := load(path, "plan.json", Plan):
+            recorded = (other for other in [path, *newest_first(environ)] if any(other.glob(f"nodes/*/{EVENTS}")))
+            return next((other for other in recorded if load(other, "plan.json", Plan) == plan), path)
+    return path
 
 
 def enter(path: Path, environ: Mapping[str, str]) -> None:

@@ -44,7 +44,7 @@ def screen(status: JobStatus, report: Report, rates: Sequence[float], width: int
 def _table(rows: Sequence[Row], paces: dict[int, Pace], width: int) -> Table:
     def pace(field: str, word: Callable[[float], str]) -> Callable[[Row], str]:
         def cell(row: Row) -> str:
-            value = _median(getattr(paces[rank], field) for rank in row.ranks if rank in paces)
+            value = _mean(getattr(paces[rank], field) for rank in row.ranks if rank in paces)
             return "" if value is None else word(value)
 
         return cell
@@ -92,9 +92,9 @@ def _sparkline(values: Sequence[float]) -> str:
     return "".join(BARS[round(value / top * (len(BARS) - 1))] for value in values)
 
 
-def _median(values: Iterable[float | None]) -> float | None:
+def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
-    return statistics.median_low(known) if known else None
+    return statistics.fmean(known) if known else None
 
 
 def _line(text: str, style: str = "") -> Text:

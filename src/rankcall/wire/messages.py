@@ -5,7 +5,7 @@ Recordings store what agents say, as JSON. So that old ones still replay, add fi
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rankcall.model.finding import Finding
 from rankcall.model.nodes import NodeView
@@ -66,7 +66,7 @@ class Beat(_Message, frozen=True):
     """A sign of life in either direction. From an agent it carries its ranks' progress."""
 
     attempt: int = 0
-    pulses: Sequence[Progress] = ()
+    progress: Sequence[Progress] = field(default=(), name="pulses")  # The name is that in stored recordings.
     idleness: Idleness | None = None
 
 
@@ -160,7 +160,7 @@ class Evidence(_Message, frozen=True):
 
 
 class Status(_Message, frozen=True):
-    """Asks for the job's state, or answers. Without `look` it has only what the pulses tell, and no rows."""
+    """Asks for the job's state, or answers. Without `look` it has only what the beats tell, and no rows."""
 
     answer: JobStatus | None = None
     look: bool = True

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from support.launching import PRELUDE, read_report, until
+from support.written import contents
 
 
 def test_job_survives_a_run_folder_that_cannot_be_made(bench):
@@ -142,7 +143,7 @@ def test_planted_secrets_are_in_nothing_that_we_write(bench):
     assert bench.start(f"srun torchrun {script}", env).wait() == 2
     written = [path for path in bench.folder.rglob("*") if path.is_file() and path.name != "job.py"]
     assert len(written) > 20
-    assert [(path.name, secret) for path in written for secret in secrets if secret in path.read_text()] == []
+    assert [(path.name, secret) for path in written for secret in secrets if secret.encode() in contents(path)] == []
 
 
 def test_run_folder_is_private_to_its_user(bench):

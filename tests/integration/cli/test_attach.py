@@ -1,4 +1,4 @@
-"""`rankcall attach` on one host. tests/integration/remote/test_attach.py has the hangs."""
+"""`rankcall attach` on one host. test_attach_hosts.py has the hangs."""
 
 import json
 import os

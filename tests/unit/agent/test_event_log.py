@@ -41,8 +41,8 @@ class Job:
             self.now += 0.25
             for node, member in enumerate(self.plan.members):
                 # Counters that jump at random compress far worse than real ones.
-                pulses = [Progress(rank, *self._counters()) for rank in member.ranks]
-                self.hear(node, messages.Beat(0, pulses))
+                progress = [Progress(rank, *self._counters()) for rank in member.ranks]
+                self.hear(node, messages.Beat(0, progress))
 
     def _counters(self):
         return self.rng.getrandbits(40), False, False, False, self.rng.getrandbits(40), self.rng.getrandbits(40)
@@ -67,12 +67,12 @@ class Job:
             self.now += 0.1
             for node, member in enumerate(self.plan.members):
                 if tick % 2 == 0 and node not in self.silent:
-                    self.hear(node, messages.Beat(0, [self._pulse(self.views[rank]) for rank in member.ranks]))
+                    self.hear(node, messages.Beat(0, [self._progress(self.views[rank]) for rank in member.ranks]))
             self._carry(self.supervisor.tick(self.now))
             if self.cause:
                 return
 
-    def _pulse(self, view):
+    def _progress(self, view):
         waiting = any(thread.blocked for thread in view.threads)
         return Progress(view.rank, view.moves, waiting, bool(view.ending), waited=self._still() * waiting)
 

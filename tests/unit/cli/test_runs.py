@@ -19,6 +19,8 @@ def test_runs_of_release_0_1_are_listed_and_a_damaged_one_hides_no_other(tmp_pat
     assert main(["runs"]) == 0
     _, stored, damaged = capsys.readouterr().out.splitlines()
     assert "failed" in stored and "collective-mismatch: rank 0 called all_gather" in stored and "unreadable" in damaged
+    (home / "20260103-120000-aaaaaa" / "nodes" / "a" / "events").mkdir(parents=True)
+    assert history.find("last", {"XDG_STATE_HOME": str(tmp_path)}).name.endswith("aaaaaa")
     assert main(["explain", "last"]) == 0 and "error[collective-mismatch]" in capsys.readouterr().out
 
 

@@ -83,23 +83,28 @@ def test_ignored_stall_neither_prints_nor_stops():
     assert Job(hang_timeout=8, ignore=frozenset([Code.JOB_STALLED])).run(100) == []
 
 
-def test_signal_waits_less_than_a_second_for_a_node_that_does_not_answer():
+def test_signal_waits_less_than_a_second_for_a_node_that_is_slow_to_answer():
     job = Job()
+    job.idle_since, job.answering = {}, {0}
     job.run(10)
-    job.answering = {0}
     job.hear(1, messages.Leaving(agent_faults.interrupted("n1", "SIGUSR1"), "SIGUSR1"))
     job.run(0.9)
-    assert (job.stop.signal, job.stop.final, job.stop.cause.locations[0].line) == ("SIGUSR1", True, 7)
+    assert (job.stop.signal, job.stop.final, job.stop.cause.locations[0].ranks) == ("SIGUSR1", True, [0])
+    job.hear(1, messages.Views(1, [job.views[1]]))
+    assert job.stop.cause.locations[0].ranks == [0, 1], "a late answer still counts"
 
 
-def test_ranks_that_the_schedulers_signal_has_ended_already_keep_the_line_of_their_stall():
+@pytest.mark.parametrize(("idle_since", "places"), [({0: 0, 1: 0}, [(7, [0, 1])]), ({}, [])])
+def test_ranks_that_the_signal_has_ended_already_keep_the_line_of_a_stall_that_still_lasted(idle_since, places):
     job = Job()
-    job.run(70)
+    job.run(10)
+    job.idle_since = idle_since
+    job.run(5)
     job.views = {n: RankView(rank=n, host=f"n{n}", ending=Ending(signal="SIGTERM")) for n in range(2)}
     job.hear(0, messages.Failing(0, 0))
     job.hear(0, messages.Leaving(agent_faults.interrupted("n0", "SIGTERM")))
     cause = job.stop.cause
-    assert (cause.code, [(place.line, place.ranks) for place in cause.locations]) == (Code.INTERRUPTED, [(7, [0, 1])])
+    assert (cause.code, [(place.line, place.ranks) for place in cause.locations]) == (Code.INTERRUPTED, places)
 
 
 def test_stop_on_makes_a_final_error_of_a_warning_but_not_of_a_note():

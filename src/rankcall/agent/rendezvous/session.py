@@ -181,6 +181,8 @@ class Session:
                 self.attempt, self.stopped, self.over = attempt, self._loop.create_future(), self._loop.create_future()
                 settle(self._started, None)
             case Stop(_, attempt, final) if final or attempt == self.attempt:
+                if self.stopped.done():
+                    self.journal.amend(message.cause)
                 settle(self.stopped, message)
                 if final:
                     settle(self.ended, message)
@@ -201,9 +203,9 @@ class Session:
         while True:
             if self.watched:
                 self._hardware.start()
-            pulses = self.watched.progress() if self.watched else ()
-            self._meter.hear(pulses)
-            self.send(messages.Beat(self.attempt, pulses, self._meter.idleness))
+            progress = self.watched.progress() if self.watched else ()
+            self._meter.hear(progress)
+            self.send(messages.Beat(self.attempt, progress, self._meter.idleness))
             await asyncio.sleep(BEAT_EVERY if self.watched else IDLE_BEAT_EVERY)
 
     async def _time_idleness(self) -> None:

@@ -123,7 +123,8 @@ def _shares(period: Period) -> str:
     counts: Counter[str] = Counter()
     for (_, kind, _), count in period.samples.items():
         counts[kind] += count
-    shares = [f"{count / counts.total():.0%} {_KINDS[kind][0]}" for kind, count in counts.most_common()]
+    common = [(kind, count / counts.total()) for kind, count in counts.most_common()]
+    shares = [f"{share:.0%} {_KINDS[kind][0]}" for kind, share in common if share >= 0.01]
     return f"The ranks now spend {words.listing(shares)}."
 
 

@@ -53,8 +53,8 @@ def job_stalled(views: Sequence[RankView], channels: Mapping[int, str]) -> Findi
 
 def with_places(cause: Finding, snapshot: JobSnapshot, idle: float) -> Finding:
     """Adds to a signal's finding where it found the ranks. `idle` is how long no rank had done any work."""
-    views = [view for view in snapshot.ranks if not view.ending]
-    rows = status.rows(structs.replace(snapshot, ranks=views))
+    views = [view for view in snapshot.ranks if view.stack and not view.ending]
+    rows = status.rows(structs.replace(snapshot, ranks=views, absent=()))
     states: dict[str, list[int]] = {}
     for row in rows:
         states.setdefault(row.state, []).extend(row.ranks)

@@ -78,7 +78,7 @@ def state(view: RankView) -> str:
         return "in a debugger"
     unfinished = [call for group in view.groups for call in group.calls if not call.done]
     inside = view.threads[0].inside if view.threads else ""
-    if inside and (inside != "backward" or unfinished):
+    if inside and (inside != "backward" or unfinished or view.activity == "idle"):
         return f"waiting in {view.label or inside}"
     on_gpus = [group for group in view.groups if backends.of(group.backend).on_gpus]
     if queued := [call for group in on_gpus for call in group.calls if not call.done]:

@@ -38,7 +38,7 @@ def render(
 
     def with_code(text: str) -> Markup:
         """Sets what a message has between backticks as code."""
-        return Markup(_QUOTED.sub(r"<code>\1</code>", escape(shown(text))))
+        return Markup(_QUOTED.sub(r"<code>\1</code>", str(escape(shown(text)))))
 
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (resources.files(__name__) / name).read_text("utf-8")),
