@@ -124,7 +124,8 @@ class Watchdog:
         elif not self._seen_twice(proof, waits, now):
             return []
         elif not proof.way_on:
-            return [proof.finding]
+            # A rank that destroys its groups in a `finally` block has not left: it has failed.
+            return [(proof.leavers and own_fault.on_its_way_out(proof.leavers, snapshot)) or proof.finding]
         else:
             self._next_snapshot = math.inf
         findings = [hardware_faults.explain(finding, snapshot) for finding in self._suspicions(waits, now)]

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from rankcall.diagnose.crash import own_fault
 from rankcall.diagnose.hang import (
     call_names,
     collective_mismatch,
@@ -37,6 +36,7 @@ class Proof(NamedTuple):
     finding: Finding
     witnesses: Sequence[int]
     way_on: WayOn | None = None
+    leavers: Sequence[RankView] = ()
 
 
 def prove(waits: Waits, patient: bool = False) -> Proof | None:
@@ -62,7 +62,7 @@ def _proofs(waits: Waits, patient: bool) -> Iterator[Proof]:
         # Gloo raises as soon as the other rank's connections close, whatever the timeout.
         caught = all(ways_on.after_error(view) and not wait.group.backend.cpu_runs_ahead for view, wait in waiters)
         way_on = _way_on(waiters) or (WayOn.CAUGHT if caught else None)
-        yield Proof(_departure(departure, waits), [view.rank for view, _ in waiters], way_on)
+        yield Proof(early_exit.finding(departure), [view.rank for view, _ in waiters], way_on, departure.leavers)
     for free_threads in (False, True):
         pinned = [rank for rank, its in waits.of.items() if deadlock.is_pinned(waits.views[rank], its, free_threads)]
         if cycle := deadlock.deadlocked(waits, pinned):
@@ -78,12 +78,6 @@ def _way_on(blocked: Sequence[tuple[RankView, Wait]]) -> WayOn | None:
     if all(wait.call.background for _, wait in blocked):
         return WayOn.BACKGROUND
     return WayOn.CAUGHT if any(ways_on.after_timeout(view, [wait]) for view, wait in blocked) else None
-
-
-def _departure(departure: early_exit.Departure, waits: Waits) -> Finding:
-    """A rank that destroys its groups in a `finally` block has not left: it has failed."""
-    unwinding = own_fault.on_its_way_out(departure.leavers, waits.snapshot)
-    return unwinding or early_exit.finding(departure)
 
 
 def as_warning(proof: Proof) -> Finding:
