@@ -74,7 +74,7 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dump: str = ""  # Under --keep_dumps: the file that holds what `groups` was made from.
     label: str = ""  # The Accelerator method that its main thread is in, or failed in.
     model: ModelShape | None = None
-    module: str = ""  # The name of the innermost module whose forward pass its main thread is in.
+    sharded: Sequence[tuple[str, int]] = ()  # FSDP2 modules and the elements that each gathers; two of each size.
     unused: Sequence[str] = ()  # Parameters that got no gradient in its last backward pass, and that DDP waits for.
     phase: str = ""  # The Trainer's: "training", "evaluation" or "saving".
     step: int | None = None

@@ -1,4 +1,4 @@
-"""What a rank's model shows about a hang: the module that is running, and parameters that DDP still waits for."""
+"""What a rank's model shows about a hang: its sharded modules, and parameters that DDP still waits for."""
 
 from __future__ import annotations
 
@@ -23,13 +23,24 @@ _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _searched_at = -SEARCH_EVERY
 
 
-def running_module(frames: Sequence[FrameType]) -> str:
-    """The name, within its model, of the innermost module whose forward pass these frames are in."""
+def sharded_modules(frames: Sequence[FrameType]) -> list[tuple[str, int]]:
+    """The FSDP2 modules of the model whose forward pass these frames are in, each with the elements that it gathers.
+
+    A rank may be past the call that differed, so only that call's size tells which module made it.
+    """
     calls = [f for f in frames if f.f_code.co_name == "_call_impl" and f.f_code.co_filename.endswith(_MODULE)]
-    if not calls:
-        return ""
-    inner, outer = calls[0].f_locals["self"], calls[-1].f_locals["self"]
-    return next((name for name, module in outer.named_modules() if module is inner), "")
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if not calls or kind is None:
+        return []
+    names: dict[int, list[str]] = {}
+    taken: set[int] = set()
+    # Inner modules come first: a module gathers the parameters that no module within it does.
+    for name, module in reversed(list(calls[-1].f_locals["self"].named_modules())):
+        if isinstance(module, kind):
+            own = [parameter for parameter in module.parameters() if id(parameter) not in taken]
+            taken.update(map(id, own))
+            names.setdefault(sum(parameter.numel() for parameter in own), []).insert(0, name)
+    return [(name, size) for size, alike in names.items() for name in alike[:2]][:MAX_NAMES]
 
 
 def unused_parameters() -> list[str]:

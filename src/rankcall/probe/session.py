@@ -85,8 +85,8 @@ class Session:
     def failing(self, error: BaseException) -> None:
         self.failed = True
         view = self._view()
-        with contextlib.suppress(Exception):  # The stack has unwound, so the module is in the exception's frames.
-            view["module"] = model_state.running_module(stacks.frames_of(error))
+        with contextlib.suppress(Exception):  # The stack has unwound, so the model is in the exception's frames.
+            view["sharded"] = model_state.sharded_modules(stacks.frames_of(error))
         self._send("view", **self.exits.failure(error), **view)
 
     def exiting(self, status: object, frame: FrameType) -> None:
@@ -278,7 +278,7 @@ class Session:
         with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
             view["model"] = stacks.wrapped_model(frames)
         with contextlib.suppress(Exception):  # It asks torch's private names.
-            view["module"] = model_state.running_module(frames)
+            view["sharded"] = model_state.sharded_modules(frames)
             waits = frames and stacks.position(frames[0])[0] and time.monotonic() - self.moved_at >= STALLED
             if self.failed or waits:
                 view["unused"] = model_state.unused_parameters()

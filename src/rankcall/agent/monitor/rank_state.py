@@ -178,7 +178,7 @@ class Slot:
             graphs=known.graphs,
             label=failure.label,
             model=failure.model,
-            module=known.module,
+            sharded=known.sharded,
             unused=known.unused,
             phase=failure.phase,
             step=failure.step,

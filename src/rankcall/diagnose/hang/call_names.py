@@ -131,6 +131,6 @@ def remarks(views: Sequence[RankView]) -> list[str]:
     said: dict[str, list[int]] = {}
     for view in views:
         handling = [f"It is handling {str(view.handling).splitlines()[0][:200]}"] if view.handling else []
-        for note in [*handling, *view.notes]:
+        for note in [*(() if view.raised else handling), *view.notes]:
             said.setdefault(note.rstrip("."), []).append(view.rank)
     return [f"{words.ranks(ranks).capitalize()}: {re.sub('^It', 'it', note)}." for note, ranks in said.items()][:4]
