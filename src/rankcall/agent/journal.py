@@ -37,8 +37,6 @@ class Journal:
     """None of its methods blocks or fails, except that `close` waits for what is still being written."""
 
     def __init__(self, folder: RunFolder, secrets: Mapping[str, str], options: Options = NO_OPTIONS) -> None:
-        if not isinstance(options, Options):  # TRANSITION
-            options = Options(on_finding=options)  # TRANSITION
         self.folder, self.secrets, self._options = folder, secrets, options
         self.ignore: frozenset[Code] = options.policy.ignore
         self.cause: Finding | None = None
@@ -119,8 +117,6 @@ class Journal:
                 self._mark(finding)
             if not (earlier or replaced) and finding.severity is not Severity.NOTE:
                 self.alerts.run_hook("finding")
-
-    note_early = note  # TRANSITION
 
     def tabulate(self, checks: Iterable[Check]) -> None:
         self._checks = [*self._checks, *(redact_all(check, self.secrets) for check in checks)]

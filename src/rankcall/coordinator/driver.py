@@ -48,7 +48,6 @@ class Coordinator:
         info: NodeInfo,
         listener: socket.socket,
         token: "Token | None",
-        describe: object = None,  # TRANSITION
         record: Record = discard,
     ) -> None:
         self._info, self._token, self._record = info, token, record

@@ -5,6 +5,7 @@ A rank that waits for another is the watchdog's business: its node then reports 
 
 import math
 
+from rankcall.diagnose.crash import own_fault
 from rankcall.diagnose.hang import rules
 from rankcall.diagnose.job import stalled, status
 from rankcall.model import words
@@ -74,6 +75,7 @@ class StallWatch:
         idle = self.idle_for(now)
         lasted = f"No collective has moved, and no rank or child of a rank has worked, for {words.duration(idle)}"
         if idle >= self._timeout:
+            finding = own_fault.on_its_way_out(views, snapshot) or finding
             return [rules.as_cause(finding, f"{lasted}; hang_timeout is {words.duration(self._timeout)}.")]
         self._notice_at, self._warned = idle * THINNING, True
         return [finding.noting(f"{lasted}.")]
