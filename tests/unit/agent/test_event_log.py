@@ -19,6 +19,7 @@ from rankcall.model.finding import Finding, Severity
 from rankcall.model.plan import Member, Plan
 from rankcall.model.ranks import Progress, RankView
 from rankcall.model.request import Policy
+from rankcall.model.training import Bucket, Part, Print
 from rankcall.wire import messages
 from rankcall.wire.events import Ended, Heard
 
@@ -240,3 +241,28 @@ def test_disk_that_never_answers_costs_neither_time_nor_unbounded_memory(tmp_pat
     for _ in range(2 * event_log.MAX_BACKLOG):
         record(Heard(0, 0, messages.Beat()))
     assert len(log._queue) == event_log.MAX_BACKLOG
+
+
+@pytest.mark.fires("weights-diverged")
+def test_replicas_that_part_late_in_a_trimmed_run_are_still_compared(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankcall.record.segments.SEGMENT_BYTES", 4000)
+    monkeypatch.setattr("rankcall.record.segments.MAX_BYTES", 30_000)
+    job = Job(log.recorder(), stop_on=frozenset([Code.WEIGHTS_DIVERGED]))
+    for rank in range(2):
+        part = Part(rank=rank, key="model", kind="wrapped", size=2, signature="", buckets=[Bucket("weight", "bias", 2)])
+        job.hear(rank, messages.Training(0, [part]))
+    for step in range(29, 29 * 400, 29):
+        job.train(1)
+        for rank in range(2):
+            weights = f"{rank * (step > 29 * 390):04}"
+            sample = Print(rank=rank, key="model", step=step, next=step + 29, calls=step, weights=weights)
+            job.hear(rank, messages.Training(0, [sample]))
+        job.wait(0.1)
+        if step % (29 * 10) == 0:
+            catch_up(log)
+        if job.cause:
+            break
+    log.close(True, 60)
+    events = event_log.read(tmp_path)
+    assert not [event for event in events if 100 < event.time < 150]
+    assert replay(events).report.findings[0] == job.cause
