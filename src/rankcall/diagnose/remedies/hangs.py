@@ -1,5 +1,6 @@
 """Chooses a remedy for ranks that fell out of step or stalled, from their stacks and calls."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -43,6 +44,12 @@ class _Side:
     @cached_property
     def is_in_a_step(self) -> bool:
         return any(map(self.is_in, (_BACKWARD, _FORWARD, _DDP_FORWARD)))
+
+    @cached_property
+    def has_been_here(self) -> bool:
+        """Whether an earlier call that the rank still has on record came from the same lines."""
+        earlier = (call for group in self.view.groups for call in group.calls if call.done and call is not self.call)
+        return any(tuple(call.stack) == tuple(self.stack) for call in earlier)
 
     @cached_property
     def is_saving(self) -> bool:
@@ -103,16 +110,25 @@ def _save(sides: Sequence[_Side]) -> Advice | None:
 def _skipped_module(sides: Sequence[_Side]) -> Advice | None:
     if not all(side.is_in(_SHARDING) and side.is_in_a_step for side in sides):
         return None
-    return Advice(Remedy.SKIPPED_MODULE, ["The ranks are at different parts of a sharded model."])
+    sharded = next((side.view.sharded for side in sides if side.view.sharded), ())
+    modules = [f"{name} on {words.ranks(side.ranks)}" for side in sides if (name := _gathered(side.call, sharded))]
+    which = f": {words.listing(modules)}" if modules else ""
+    return Advice(Remedy.SKIPPED_MODULE, [f"The ranks are at different parts of a sharded model{which}."])
+
+
+def _gathered(call: Call | None, sharded: Sequence[tuple[str, int]]) -> str:
+    """The module whose weights a call gathers, going by their number. FSDP pads them a little."""
+    gathered = sum(map(math.prod, call.outputs)) if call and "gather" in call.op else 0
+    size = max((size for _, size in sharded if 0.8 * gathered <= size <= gathered), default=0)
+    names = [f"`{name}`" if name else "the model's own weights" for name, its in sharded if size and its == size]
+    return f"{names[-1]} or another of its size" if len(names) > 1 else "".join(names)
 
 
 def _wrapper(sides: Sequence[_Side]) -> Advice | None:
     inside = [side for side in sides if side.is_in(_DDP_FORWARD)]
     if len(inside) != 1 or inside[0].ranks != [0] or any(side.is_in(_BACKWARD) for side in sides):
         return None
-    side = inside[0]
-    earlier = (call for group in side.view.groups for call in group.calls if call.done and call is not side.call)
-    if any(tuple(call.stack) == tuple(side.stack) for call in earlier):
+    if inside[0].has_been_here:
         return None  # All ranks have been through that line, so it is the training loop's.
     return Advice(Remedy.EVALUATE_UNWRAPPED, ["Rank 0 alone is in DDP's forward pass."])
 
@@ -131,6 +147,8 @@ def _steps(sides: Sequence[_Side]) -> Advice | None:
     # A call that only rank 0 makes is more often under an `if` on the rank than after the end of its data.
     if len(training) != 1 or others == [0]:
         return None
+    if any(side.has_been_here for side in sides if not side.is_in_a_step):
+        return None  # That call is part of every step, so its ranks have not left the loop.
     seen = f"A training step was under way on {words.ranks(training[0].ranks)}, but not on {words.ranks(others)}."
     return Advice(Remedy.EQUAL_STEPS, [seen])
 

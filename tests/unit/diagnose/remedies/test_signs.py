@@ -30,6 +30,7 @@ def side(ranks, inner, line, earlier=False, **call):
         ([side([1], DDP_FORWARD, 20), side([0, 2], BACKWARD, 21)], None),  # Rank 1 skipped a backward pass.
         ([side([0], SAVE, 25), side([1, 2], BACKWARD, 21)], Remedy.SAVE_ON_EVERY_RANK),
         ([side([2], SAVE, 40), side([0, 1], BACKWARD, 21)], Remedy.EQUAL_STEPS),
+        ([side([2], BARRIER, 22, earlier=True), side([0, 1], BACKWARD, 21)], None),  # Still in the loop.
         ([side([0], BARRIER, 25), side([1, 2], BACKWARD, 21)], None),  # An `if` on the rank is likelier.
         ([side([0], BARRIER, 9, dtype="Float"), side([1], BARRIER, 9, dtype="Long")], Remedy.ONE_DTYPE),
         ([side([0], BARRIER, 9, dtype="Float"), side([1], BARRIER, 12, dtype="Long")], None),
@@ -82,3 +83,18 @@ def test_error_gets_its_remedy(error, host, innermost, remedy):
     failed = RankView(rank=1, host=host, raised=Raised(*error.split(": ", 1), [Frame(file, 1, function)]))
     advice = remedies.for_error(error, [failed], JobSnapshot(world=2, ranks=[RankView(rank=0, host="a"), failed]))
     assert (advice and advice.remedy) is remedy
+
+
+def test_sharded_module_is_named_by_the_size_of_its_gather():
+    in_fsdp = [
+        Frame(f"{TORCH}/distributed/fsdp/_fully_shard/_fsdp_param_group.py", 1, "unshard"),
+        Frame(f"{TORCH}/nn/modules/module.py", 1, "_call_impl"),
+        Frame("/home/me/train.py", 20, "forward"),
+    ]
+    sharded = [("layers.0", 72), ("layers.1", 72), ("vision", 263)]
+    sides = [
+        [(RankView(rank=rank, host="a", sharded=sharded), Call(op="all_gather", outputs=((2, size),), stack=in_fsdp))]
+        for rank, size in enumerate([132, 36])
+    ]
+    [seen] = remedies.for_mismatch(sides).evidence
+    assert "`vision` on rank 0 and `layers.1` or another of its size on rank 1" in seen
