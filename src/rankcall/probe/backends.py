@@ -22,6 +22,7 @@ class Backend(NamedTuple):
     comparable_from: tuple[int, int] = (0, 0)
     wraps_transfers: bool = False  # Its sends and recvs pair by tag, which no entry has, so the probe follows them.
     aborts_in: str = ""  # The name of the thread that aborts on receiving more than a call has room for.
+    aborts_with: str = ""  # Words of the exception that it then throws.
     default_timeout: float = 1800
     interface_variable: str = ""
 
@@ -32,6 +33,7 @@ ALL = (
         own_recorder="_dump_fr_trace",
         wraps_transfers=True,
         aborts_in="gloo_tcp_loop",
+        aborts_with="op.preamble.length <= op.nbytes",
         interface_variable="GLOO_SOCKET_IFNAME",
     ),
     Backend(
