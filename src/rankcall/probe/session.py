@@ -139,14 +139,11 @@ class Session:
         reason = ""
         with contextlib.suppress(OSError, AttributeError):  # Only libstdc++ is asked.
             reason = uncaught_message()[: stacks.LONGEST_MESSAGE]
-<<<<<<< ours
         # conda-forge's builds of torch do not name their threads, so there only the exception tells the backend.
         backend = next((each for text in (thread, reason.lower()) for each in backends.ALL if each.name in text), None)
         if self.over or backend is None:  # Any other abort may be of a broken heap.
             return
-=======
         self.failed = True
->>>>>>> theirs
         view = self._view()
         timeout = max((group.get("overdue", 0) for group in view.get("groups", ())), default=0)
         overrun = bool(backend.aborts_in) and (thread == backend.aborts_in or backend.aborts_with in reason)
