@@ -108,10 +108,15 @@ def _sample(pid: int, now: float) -> _Sample | None:
 
     def read(name: str) -> str:
         with contextlib.suppress(OSError):
-            return Path(f"/proc/{pid}/task/{pid}/{name}").read_text(errors="replace")
+            return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
         return ""
 
-    nanoseconds = read("schedstat").partition(" ")[0]
-    moved = sum(map(int, re.findall(r"^[rw]char: (\d+)", read("io"), re.MULTILINE)))
-    wakeups = sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", read("status"), re.MULTILINE)))
-    return _Sample(usage, int(nanoseconds or 0) / 1e9, moved, wakeups, read("wchan"))
+    def total(name: str, keys: str) -> int:
+        return sum(map(int, re.findall(rf"^(?:{keys}):\s+(\d+)", read(name), re.MULTILINE)))
+
+    # `read_bytes` also counts pages of a mapped file, which is how threads load a model's weights.
+    usage = usage._replace(bytes=usage.bytes + total("io", "read_bytes"))
+    main = f"task/{pid}"
+    cpu = int(read(f"{main}/schedstat").partition(" ")[0] or 0) / 1e9
+    moved, wakeups = total(f"{main}/io", "rchar|wchar"), total(f"{main}/status", "voluntary_ctxt_switches")
+    return _Sample(usage, cpu, moved, wakeups, read(f"{main}/wchan"))
