@@ -11,6 +11,7 @@ import pytest
 
 from support.lab.cluster import cluster
 from support.launching import Bench
+from support.marks import pytest_runtest_call  # noqa: F401
 
 # Tests run the `rankcall`, `torchrun` and `python` of the environment that runs pytest.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
