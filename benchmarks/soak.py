@@ -117,7 +117,7 @@ def on_main_host(network: Cluster, *command: str) -> str:
 def scenario(run: Run, root: Path) -> trial.Scenario:
     env = {
         "SOAK_KIND": run.kind, "SOAK_PAUSE": str(run.pause), "SOAK_RANK": str(run.laggard), "OMP_NUM_THREADS": "1",
-        "DS_ACCELERATOR": "cpu", "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "DS_ACCELERATOR": "cpu", "ACCELERATE_USE_CPU": "true", "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # Only the first runs of a kind compile from nothing.
         "TORCH_EXTENSIONS_DIR": str(root / "cache/extensions"),
         "TORCHINDUCTOR_CACHE_DIR": str(root / "cache/inductor"), "TMPDIR": str(root / "cache"),
