@@ -52,7 +52,11 @@ def _load(module: str) -> ModuleType:
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(_load(_HOMES[name]), name)
+        home = _load(_HOMES[name])
+        try:
+            return getattr(home, name)
+        except AttributeError as error:  # Accelerate is missing. An import statement would hide that error's text.
+            raise ImportError(str(error)) from None
     if name in _MODULES:
         return _load(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -163,6 +163,6 @@ __getattr__ = other_names(__name__)
 
 _SUBMODULES = (
     "ao bnb constants dataclasses deepspeed environment fsdp_utils imports launch megatron_lm memory modeling offload "
-    "operations other random rich torch_xla tqdm transformer_engine versions"
+    "operations other random torch_xla tqdm transformer_engine versions"
 )
 add_submodules(sys.modules[__name__], _SUBMODULES.split())

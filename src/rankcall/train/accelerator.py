@@ -247,7 +247,7 @@ class Accelerator(Processes, Stepping, Saving, Mesh):
         self._trackers.log(values, step, log_kwargs or {})
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
-        """A started tracker or, with `unwrap`, its service's own object. Other ranks than 0 get an idle one."""
+        """A started tracker or, with `unwrap`, its service's own object. Ranks other than 0 get a dummy."""
         return self._trackers.find(name, unwrap)
 
     def profile(self, profile_handler: ProfileKwargs | None = None) -> AbstractContextManager[Any]:

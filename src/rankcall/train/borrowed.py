@@ -4,6 +4,7 @@ Names that do not depend on an `Accelerator`'s internals, such as the big-model 
 from the installed Accelerate. Importing one of the others says what to use instead.
 """
 
+import dis
 import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -14,7 +15,7 @@ from rankcall.train.availability import is_installed
 from rankcall.train.state import AcceleratorState, PartialState
 from rankcall.train.unsupported import MISSING_NAMES
 
-INSTALL = "Install it with `pip install 'rankcall[accelerate]'`."
+INSTALL = "Install Accelerate with `pip install 'rankcall[accelerate]'`."
 
 
 def from_accelerate(module: str, purpose: str) -> Any:
@@ -33,16 +34,22 @@ def other_names(module: str) -> Callable[[str], Any]:
     """A `__getattr__` for the public module of this name."""
 
     def find(name: str) -> Any:
-        if not name.startswith("_"):
-            if name in MISSING_NAMES:
-                # `from module import name` would replace the text of an AttributeError with its own.
-                raise ImportError(f"rankcall does not have `{name}`. {MISSING_NAMES[name]}")
-            if submodule := sys.modules.get(f"{module}.{name}"):
-                return submodule
-            theirs = from_accelerate(module.replace("rankcall", "accelerate", 1), f"Looking up `{name}` in {module}")
-            if hasattr(theirs, name):
-                return _ours(name, getattr(theirs, name))
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if name.startswith("_"):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if submodule := sys.modules.get(f"{module}.{name}"):
+            return submodule
+        # `from module import name` would replace the text of an AttributeError with its own. Any other lookup must
+        # get one: pickle, for example, asks every loaded module for the name of a function that has no `__module__`.
+        caller = sys._getframe(1)
+        error = ImportError if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM" else AttributeError
+        if name in MISSING_NAMES:
+            raise error(f"rankcall does not have `{name}`. {MISSING_NAMES[name]}")
+        if not is_installed("accelerate"):
+            raise error(f"{module} has no `{name}` of its own, and takes further names from Accelerate. {INSTALL}")
+        theirs = from_accelerate(module.replace("rankcall", "accelerate", 1), name)
+        if not hasattr(theirs, name):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return _ours(name, getattr(theirs, name))
 
     return find
 

@@ -68,12 +68,13 @@ class Checkpointer:
         with self._drafting(target) as draft:
             models = self.prepared.models
             weights = [model.state_dict() for model in models] if self.strategy.holds_whole_weights else []
+            before_hooks = seeds.all_states(self.strategy.state.device) if self.save_hooks else None
             for hook in self.save_hooks.values():
                 hook(list(models), weights, str(draft.path))
             if draft.is_mine:
                 draft.hook_files.note_written()
             self.strategy.save(draft, self.prepared, weights, safe, options)
-            self._write_small_states(draft)
+            self._write_small_states(draft, before_hooks)
         if self.project.automatic_checkpoint_naming:  # Rank 0 may have counted saves that the others did not call.
             target = target.with_name(draft.target.name)
             self.project.iteration = int(target.name.removeprefix("checkpoint_"))
@@ -94,12 +95,14 @@ class Checkpointer:
             return main_rank.leading(target.absolute(), call, automatic, has_hooks)
         return main_rank.following(target.absolute(), call, automatic)
 
-    def _write_small_states(self, draft: Draft) -> None:
+    def _write_small_states(self, draft: Draft, before_hooks: dict[str, Any] | None) -> None:
         state, scaler = self.strategy.state, self.strategy.precision.scaler
         # Taken on every rank and outside `writing`, since a script's own state_dict may hold a collective.
         common = {name: each.state_dict() for name, each in self._common_states().items()}
         common |= {"scaler.pt": scaler.state_dict()} if scaler else {}
         random = {"step": self.prepared.step, "save_id": draft.save_id, **seeds.all_states(state.device)}
+        if before_hooks and draft.is_mine:  # A hook may draw random numbers, which ranks that do not call skip.
+            random["before_hooks"] = before_hooks
         own = {
             f"loaders_{state.process_index}.pkl": [loader.state_dict() for loader in self.prepared.loaders],
             f"random_states_{state.process_index}.pkl": random,
@@ -223,7 +226,7 @@ class Checkpointer:
         self.prepared.step = random_states.get("step", 0)
         if own is None:
             # A generator that differs between the ranks must stay so, or all would draw the same noise.
-            random_states = seeds.without(random_states, unlike_rank_0)
+            random_states = seeds.without(random_states.get("before_hooks", random_states), unlike_rank_0)
             if "torch_manual_seed" not in random_states and not resized:
                 warn(
                     f"{saved.path} has no random state of rank {state.process_index}, so its random numbers will "

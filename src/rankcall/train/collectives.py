@@ -68,7 +68,7 @@ def gather_for_metrics(data: Any, real_rows: int, as_objects: bool) -> Any:
     """Gather, and keep only the first `real_rows` if that is positive: the rest only filled the batch up."""
     as_objects = as_objects or not all(isinstance(leaf, torch.Tensor) for leaf in leaves(data))
     if as_objects and PartialState().process_index % PartialState().ranks_per_batch:
-        data = []  # The first rank that has this batch speaks for it.
+        data = []  # Of the ranks that share a batch, only the first contributes it.
     with announce("gather_for_metrics"):
         gathered = gather_object(data) if as_objects else gather(data)
     if PartialState().ranks_per_batch > 1 and not as_objects:

@@ -1,4 +1,4 @@
-"""The part of the `Accelerator` that speaks of the device mesh."""
+"""The part of the `Accelerator` that deals with the device mesh."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -14,6 +14,8 @@ def profile(options: ProfileKwargs, rank: int) -> Iterator[profiler.profile]:
     """With an `output_trace_dir`, each rank leaves `profile_<rank>.json` there."""
     arguments = options.to_dict()
     activities, schedule, folder = (arguments.pop(key) for key in ("activities", "schedule_option", "output_trace_dir"))
+    if not arguments["with_modules"]:  # torch 2.16 warns of this argument, whatever its value.
+        del arguments["with_modules"]
     with profiler.profile(
         activities=activities and [getattr(profiler.ProfilerActivity, name.upper()) for name in activities],
         schedule=schedule and profiler.schedule(**schedule),

@@ -1,6 +1,7 @@
 """Wrong or idle settings are named, with what to do."""
 
 import json
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -58,7 +59,7 @@ assert not new, new
         (lambda: DeepSpeedPlugin("nowhere.json"), ValueError, "nowhere.json cannot be read"),
         (lambda: DeepSpeedPlugin('{"a": 1,\n}'), ValueError, "not valid JSON.*line"),
         (lambda: DeepSpeedPlugin({"fp16": {"enabled": True}}).set_mixed_precision("bf16"), ValueError, "enables fp16"),
-        (lambda: utils.save_fsdp_model, ImportError, "save_state"),
+        (lambda: exec("from rankcall.utils import save_fsdp_model"), ImportError, "save_state"),
     ],
 )
 def test_a_wrong_setting_is_named(action, error, message):
@@ -111,6 +112,9 @@ def test_a_name_that_comes_from_accelerate_says_so_where_that_is_missing(monkeyp
     monkeypatch.setattr("rankcall.train.borrowed.is_installed", lambda package: False)
     with pytest.raises(ImportError, match=r"`init_empty_weights`.*pip install 'rankcall\[accelerate\]'"):
         from rankcall import init_empty_weights  # noqa: F401
+    with pytest.raises(ImportError, match=r"`FSDP_MODEL_NAME`.*pip install"):
+        from rankcall.utils.constants import FSDP_MODEL_NAME  # noqa: F401
+    assert pickle.whichmodule(object(), "nowhere") == "__main__", "it asks every loaded module"
 
 
 @pytest.mark.parametrize(("current", "told"), [(1, None), (0, torch.device("cuda", 0))])

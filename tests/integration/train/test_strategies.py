@@ -55,6 +55,20 @@ def test_saving_without_a_collective(main_rank_job, name):
     assert_passed(main_rank_job, name)
 
 
+def test_a_late_rank_adds_its_state_after_rank_0_and_its_store_have_ended(tmp_path):
+    script = """
+import os, psutil, time
+from rankcall import Accelerator
+accelerator = Accelerator()
+main = psutil.Process(int(accelerator.gather_for_metrics([os.getpid()])[0]))
+while not accelerator.is_main_process and main.is_running():
+    time.sleep(0.05)
+accelerator.save_state("state")
+"""
+    run(tmp_path, 2, "-c", script)
+    assert (tmp_path / "state" / "random_states_1.pkl").exists()
+
+
 @pytest.mark.parametrize("name", checks_in("mesh_checks.py"))
 def test_mesh(mesh_job, name):
     assert_passed(mesh_job, name)

@@ -58,7 +58,7 @@ def drafting(target: Path, each_node: bool, must_be_new: bool, has_hooks: bool) 
 
 
 def _find_writers(draft: Draft, leaders: list[int], each_node: bool, must_be_new: bool) -> None:
-    """Each node's first rank leaves a mark. The first mark that a rank can see names the writer for its disk."""
+    """Each node's first rank creates a file in the draft. The first that a rank can see is its disk's writer."""
     rank = PartialState().process_index
     with draft.writing():
         draft.check_target(must_be_new)

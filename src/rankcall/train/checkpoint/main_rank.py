@@ -75,6 +75,7 @@ class _Board:
         self.seen = 0
         self.unmatched: list[_Save] = []
         self.last_by_line: dict[str, _Save] = {}
+        self.waited_in_vain: set[str] = set()
         if PartialState().is_main_process:  # torchrun's store outlives a restart, with the earlier attempt's keys.
             self.run = secrets.token_hex(8)
             self.store.set("run", self.run)
@@ -167,10 +168,11 @@ def _wait_for_earlier_callers(board: _Board, save: _Save) -> None:
     same_line = board.last_by_line.pop(save.call.line, None)
     earlier = same_line or next(reversed(board.last_by_line.values()), None)
     board.last_by_line[save.call.line] = save
-    if earlier is not None:
+    if earlier is not None and save.call.line not in board.waited_in_vain:
         expected = board.count(earlier, "registered") % _CLOSED
         timeout = _SAME_LINE_TIMEOUT if same_line else _NEW_LINE_TIMEOUT
-        _wait(lambda: board.count(save, "registered") >= expected, timeout)
+        if not _wait(lambda: board.count(save, "registered") >= expected, timeout) and same_line:
+            board.waited_in_vain.add(save.call.line)  # As in `main_process_first`, where the others wait for rank 0.
 
 
 def _report(error: BaseException, target: Path) -> str:

@@ -1,4 +1,4 @@
-"""Where a loader is in its data: enough to deal the rest of the epoch again in a new process."""
+"""Where a loader is in its data: enough to read the rest of the epoch again in a new process."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields

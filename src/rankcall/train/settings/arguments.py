@@ -1,4 +1,4 @@
-"""Settles the `Accelerator`'s arguments where several of them speak of one setting."""
+"""Settles the `Accelerator`'s arguments where several of them set the same thing."""
 
 from dataclasses import replace
 from typing import Any

@@ -84,7 +84,7 @@ def _compare_across_ranks(model: nn.Module) -> None:
     try:
         models.check_same_on_all_ranks(model)
     except ModelMismatchError as error:
-        # DDP is about to refuse unequal trainable shapes, and from that the watchdog works out which rank is odd.
+        # DDP is about to refuse unequal trainable shapes, and from that the watchdog works out which rank differs.
         shapes = tuple(parameter.shape for parameter in model.parameters() if parameter.requires_grad)
         if len(set(from_all_ranks(shapes))) == 1 or not all(from_all_ranks(is_watched())):
             raise

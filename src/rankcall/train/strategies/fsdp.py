@@ -131,6 +131,9 @@ class FSDPStrategy(ShardedStrategy):
                 self._bring_in(whole, copies)
             # The root's weights are needed again as soon as the backward pass starts.
             fsdp.fully_shard(unit, reshard_after_forward=unit is not model and plugin.sharding()[0], **options)
+            # Asked for an average, the Gloo of torch 2.8 returns the sum. FSDP's source warns of NCCL's on one rank.
+            if self.state.device.type == "cpu" or self.mesh.shape[-1] == 1:
+                unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
             for parameter in whole:
                 parameter.data = parameter.data.new_empty(0)  # The optimizer holds it until it is told of the shard.
         if plugin.forward_prefetch:

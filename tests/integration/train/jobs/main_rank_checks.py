@@ -4,11 +4,13 @@ import json
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from common import Net, Run, bare_torch, fresh, raises, run_checks, warns
 
 from rankcall import PartialState, utils
+from rankcall.train.checkpoint import main_rank
 
 RANK = PartialState().process_index
 WEIGHTS, _ = bare_torch()
@@ -39,6 +41,7 @@ def check_rank_0_saves_alone_while_the_others_train_on():
 
 def check_ranks_that_are_seeded_alike_take_rank_0s_random_state_and_others_keep_their_own():
     accelerator = fresh()
+    accelerator.register_save_state_pre_hook(lambda *_: torch.rand(1))  # As one does that builds a model.
     utils.set_seed(1)
     if RANK == 0:
         accelerator.save_state("seeds")
@@ -70,6 +73,16 @@ def check_rank_0_waits_for_a_rank_that_called_from_this_line_before():
         time.sleep(RANK * 0.5)
         accelerator.save_state("again")
     assert "random_states_1.pkl" in listed("again")
+
+
+def check_rank_0_stops_waiting_for_ranks_that_wait_for_it():
+    accelerator = fresh()
+    with mock.patch.object(main_rank, "_SAME_LINE_TIMEOUT"):
+        for main_rank._SAME_LINE_TIMEOUT in (0.1, 0.1, 3600):
+            with accelerator.main_process_first():
+                accelerator.save_state("in turn")
+            accelerator.wait_for_everyone()
+    assert "random_states_1.pkl" in os.listdir("in turn")
 
 
 def check_an_early_rank_is_not_taken_in_by_a_save_that_rank_0_made_alone():
