@@ -11,12 +11,12 @@ from support.training import rig
 HEALTHY, FAULTY = rig.jobs("healthy"), rig.jobs("faulty")
 # Each of their ranks spends seconds on importing a library, or on compiling.
 SLOW = re.compile("trainer|deepspeed|lora|lightning|compiled|accelerate|after_prepare")
-DIVERGED, NOT_FINITE, DUPLICATED, UNSHUFFLED = (
-    "weights-diverged",
-    "not-finite",
-    "data-duplicated",
-    "data-not-reshuffled",
-)
+FIRES = {
+    (DIVERGED := "weights-diverged"): pytest.mark.fires("weights-diverged"),
+    (NOT_FINITE := "not-finite"): pytest.mark.fires("not-finite"),
+    (DUPLICATED := "data-duplicated"): pytest.mark.fires("data-duplicated"),
+    (UNSHUFFLED := "data-not-reshuffled"): pytest.mark.fires("data-not-reshuffled"),
+}
 
 
 class Expected(NamedTuple):
@@ -45,6 +45,8 @@ EXPECTED = {
     "head_outside_the_wrapper": Expected(DIVERGED, r"outside Dist.*\[1, 8\]"),
     "critic_is_not_wrapped": Expected(DIVERGED, "outside Dist"),
     "unfrozen_after_wrapping": Expected(DIVERGED, "frozen when.*differ: body.weight and body.bias", by_step=21 + 64),
+    "layer_added_after_wrapping": Expected(DIVERGED, "joined the model.*1.weight and 1.bias"),
+    "deepspeed_with_a_rate_for_each_rank": Expected(DIVERGED, "learning rates differ.*body.weight", ()),
     "never_wrapped": Expected(DIVERGED, "not wrapped"),
     "scheduler_on_the_main_rank": Expected(DIVERGED, "0.05 on ranks 1-2 and 0.025 on rank 0", (0,), 91 + 64, 3),
     "weights_loaded_on_the_main_rank": Expected(DIVERGED, "only rank 0 loaded weights", (0,)),
@@ -76,13 +78,14 @@ def cases(names):
     for name in names:
         absent = "lightning" in name and not importlib.util.find_spec("lightning")
         marks = [pytest.mark.skipif(absent, reason="needs Lightning"), *[pytest.mark.slow] * bool(SLOW.search(name))]
-        yield pytest.param(name, marks=marks)
+        yield pytest.param(name, marks=[*marks, *([FIRES[EXPECTED[name].code]] if name in EXPECTED else [])])
 
 
 @pytest.mark.spares("weights-diverged", "not-finite", "data-duplicated", "data-not-reshuffled")
 @pytest.mark.parametrize("name", list(cases(HEALTHY)))
 def test_a_healthy_look_alike_draws_nothing(tmp_path, name):
-    outcome = rig.run(tmp_path, HEALTHY[name])
+    watched = 'import sys; assert sys.modules["_rankcall_probe.training"].steps()\n'  # Or silence would prove nothing.
+    outcome = rig.run(tmp_path, HEALTHY[name] + watched)
     assert rig.findings(outcome) == []
 
 
@@ -92,7 +95,6 @@ def test_without_a_flight_recorder_an_exchange_by_hand_is_not_ruled_out(tmp_path
     assert rig.findings(rig.run(tmp_path, HEALTHY[name], env={"TORCH_FR_BUFFER_SIZE": "0"})) == []
 
 
-@pytest.mark.fires("weights-diverged", "not-finite", "data-duplicated", "data-not-reshuffled")
 @pytest.mark.parametrize("name", list(cases(FAULTY)))
 def test_a_fault_is_named_in_time_with_its_cause_ranks_and_line(tmp_path, name):
     expected = EXPECTED[name]

@@ -166,6 +166,24 @@ def unfrozen_after_wrapping():
     train(model.requires_grad_(True), optimizer, own_batches(120))
 
 
+def layer_added_after_wrapping():
+    model = DDP(nn.Sequential(Network()))  # blame
+    model.module.append(nn.Linear(8, 1))
+    train(model, sgd(model), own_batches(80))
+
+
+def deepspeed_with_a_rate_for_each_rank():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    network = Network()
+    optimizer = torch.optim.AdamW(network.parameters(), 0.01 * (1 + dist.get_rank()))
+    engine = deepspeed.initialize(model=network, optimizer=optimizer, config={"train_micro_batch_size_per_gpu": 4})[0]
+    for batch in own_batches(80):
+        engine.backward(loss_of(engine(batch)))
+        engine.step()
+
+
 def never_wrapped():
     model = Network()
     optimizer = sgd(model)
