@@ -26,7 +26,7 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         time.sleep(PAUSE if (RANK, index) == (LAGGARD, 17) else 0)
-        return {"inputs": torch.randn(64)}
+        return {"inputs": torch.randn(64, generator=torch.Generator().manual_seed(WORLD * index + RANK))}
 
 
 class Regression(torch.nn.Module):
