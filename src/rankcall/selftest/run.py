@@ -98,7 +98,7 @@ class Start:
             self._show(progress(self._stages[earliest], earliest, len(self._stages)))
             if not self._session.watched or self._session.stopped.done():
                 continue
-            gone = {pulse.rank for pulse in self._session.watched.progress() if pulse.gone}
+            gone = {report.rank for report in self._session.watched.progress() if report.gone}
             for rank, stage in current.items():
                 if reason := self._overdue(rank, stage, rank in gone, began):
                     self._late[rank] = Event(time.monotonic(), stage, reason=reason, late=True)

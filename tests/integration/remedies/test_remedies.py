@@ -31,10 +31,10 @@ QUICK = (Remedy.UNUSED_PARAMETERS, Remedy.SKIPPED_MODULE)  # These rest on what 
 )
 def test_fault_draws_its_own_remedy(bench, remedy):
     code, named = FAULTS[remedy]
-    patience = "--hang_timeout 20" if remedy is Remedy.NO_FORK else ""
-    cause = bench.start(
-        f"torchrun --standalone --nproc_per_node 2 {patience} {JOB} broken {remedy.name.lower()}"
-    ).fails(code)
+    limit = "--hang_timeout 20" if remedy is Remedy.NO_FORK else ""
+    cause = bench.start(f"torchrun --standalone --nproc_per_node 2 {limit} {JOB} broken {remedy.name.lower()}").fails(
+        code
+    )
     assert cause["fix"] == remedy.value
     assert named in "\n".join(cause["evidence"])
 

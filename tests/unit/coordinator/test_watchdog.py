@@ -120,9 +120,9 @@ def test_a_closed_control_link_alone_says_nothing():
 
 
 def test_a_watchdog_that_takes_over_counts_the_wait_from_its_start():
-    pulses, snapshot = waiting_for_rank_2()
-    pulses = [structs.replace(pulse, waited=3) for pulse in pulses]
-    assert times(watch(Watchdog(Policy()), pulses, snapshot, 0, 5)) == [2]
+    progress, snapshot = waiting_for_rank_2()
+    progress = [structs.replace(report, waited=3) for report in progress]
+    assert times(watch(Watchdog(Policy()), progress, snapshot, 0, 5)) == [2]
 
 
 def test_without_probes_a_stopped_rank_is_still_named():
@@ -142,8 +142,8 @@ def test_a_job_that_waits_two_seconds_at_every_step_rarely_gets_a_snapshot():
     watchdog, looks = Watchdog(Policy()), 0
     for tick in range(6000):
         step, now = tick // 25, tick / 10
-        pulses, snapshot = job(rank(0, 2, "barrier" if tick % 25 > 3 else None, moves=step), rank(1, 2, moves=step))
-        watchdog.heard(pulses, now)
+        progress, snapshot = job(rank(0, 2, "barrier" if tick % 25 > 3 else None, moves=step), rank(1, 2, moves=step))
+        watchdog.heard(progress, now)
         if watchdog.wants_snapshot(now):
             looks += 1
             assert watchdog.judge(snapshot, now) == []
@@ -179,9 +179,9 @@ def test_a_verdict_on_sixteen_thousand_ranks_fits_a_screen(fault):
     world, odd = 16_384, range(5, 16_384, 400)
     culprit = {"mismatch": {"op": "all_gather", "at": 20}, "stuck": {"at": 20}}[fault]
     views = [rank(n, world, **(culprit if n in odd else {"op": "barrier"})) for n in range(world)]
-    pulses, snapshot = job(*views)
+    progress, snapshot = job(*views)
     watchdog = Watchdog(Policy(hang_timeout=2))
-    watchdog.heard(pulses, 0)
+    watchdog.heard(progress, 0)
     cause = [*watchdog.judge(snapshot, 2), *watchdog.judge(snapshot, 3)][0]
     text = render(cause)
     assert list(cause.ranks) == list(odd)

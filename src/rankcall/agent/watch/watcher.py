@@ -98,7 +98,7 @@ class Watcher:
         self.rank_raised(rank)
 
     def _hub_has_forgotten(self) -> bool:
-        return not self._ranks <= {pulse.rank for pulse in self._hub.progress()}
+        return not self._ranks <= {report.rank for report in self._hub.progress()}
 
     def _pass_on(self, process: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
         session = None
