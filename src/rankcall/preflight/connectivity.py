@@ -92,8 +92,30 @@ async def listening(endpoints: Iterable[Endpoint], password: bytes) -> AsyncIter
 
 async def dial_all(dials: Sequence[Dial], timeout: float) -> list[Dialled]:
     """Tries all at once. `timeout` is the time that a packet gets to be answered by the other kernel."""
-    outcomes = await asyncio.gather(*(_dial(dial, SIZING_TIMEOUT if dial.mtu else timeout) for dial in dials))
+    outcomes = await asyncio.gather(*(_dial(d, SIZING_TIMEOUT) if d.mtu else _dial_twice(d, timeout) for d in dials))
     return [Dialled(dial.node, dial.address, dial.mtu, end) for dial, end in zip(dials, outcomes, strict=True)]
+
+
+async def _dial_twice(dial: Dial, timeout: float) -> Outcome:
+    """Dials again beside a dial that lingers, and takes the second one's word if it gets through in time.
+
+    After a lost SYN, Linux waits 3 s before it resends data, so two lost packets can stall one connection on a path
+    that works.
+    """
+    first = asyncio.ensure_future(_dial(dial, timeout))
+    dials = [first]
+    try:
+        await asyncio.wait(dials, timeout=timeout / 2)
+        if not first.done():
+            dials.append(second := asyncio.ensure_future(_dial(dial, timeout)))
+            await asyncio.wait(dials, return_when=asyncio.FIRST_COMPLETED)
+            if second.done() and second.result() == "passed" and not first.done():
+                return "passed"
+        return await first
+    finally:
+        for each in dials:
+            each.cancel()
+        await asyncio.wait(dials)
 
 
 async def _dial(dial: Dial, timeout: float) -> Outcome:

@@ -33,3 +33,19 @@ def test_peer_whose_agent_never_runs_is_unknown_and_not_blocked(monkeypatch):
     monkeypatch.setattr(connectivity, "BUSY_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as asleep:
         assert asyncio.run(outcome(asleep.getsockname()[1])) == "unknown"
+
+
+def test_one_connection_that_stalls_does_not_fail_a_path_on_which_the_next_gets_through():
+    async def trial():
+        stalled = []
+
+        def answer():
+            if stalled:
+                return connectivity._Answerer(PASSWORD, [])
+            stalled.append(asyncio.Protocol())
+            return stalled[0]
+
+        async with await asyncio.get_running_loop().create_server(answer, "127.0.0.1") as server:
+            return await outcome(server.sockets[0].getsockname()[1])
+
+    assert asyncio.run(trial()) == "passed"
