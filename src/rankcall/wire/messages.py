@@ -15,7 +15,7 @@ from rankcall.model.rendezvous import NodeInfo
 from rankcall.model.status import Idleness, JobStatus, TimeSpent
 from rankcall.model.training import Sample
 
-VERSION = 3  # Raised when an older agent would misread a message. A new field with a default does not need it.
+VERSION = 2  # Raised when an older agent would misread a message. A new field with a default does not need it.
 
 
 class _Message(Struct, frozen=True, tag=True, omit_defaults=True):

@@ -48,7 +48,6 @@ def happened(view):
     return {(event.kind.value, event.gpu, event.number) for event in view.events}
 
 
-@pytest.mark.fires("gpu-fault")
 def test_each_fault_is_seen_and_what_was_there_before_the_job_is_not(tmp_path, monkeypatch):
     driver = fake_nvml(tmp_path, [Card(used=GIB, process=7), Card(process=8), Card(process=9)])
     change(driver, 0, ecc=3, remap_pending=1, nvlinks_down=0b1000, utilization=97, throttle=0x45)

@@ -59,12 +59,10 @@ def check_faulty(seeds):
     assert min(tried[fault] for fault in programs.FAULTS) >= len(seeds) // 30
 
 
-@pytest.mark.spares("collective-mismatch", "rank-left-early")
 def test_legal_programs_are_never_proven_to_hang():
     check_legal(range(1000))
 
 
-@pytest.mark.spares("collective-mismatch", "rank-left-early")
 def test_a_background_thread_is_always_seen_as_a_way_on():
     ways = Counter()
     for seed in range(150):
@@ -76,7 +74,6 @@ def test_a_background_thread_is_always_seen_as_a_way_on():
     assert None not in ways and ways[WayOn.BACKGROUND]
 
 
-@pytest.mark.fires("collective-mismatch", "rank-left-early", "rank-stuck")
 def test_one_fault_gets_the_right_rank():
     check_faulty(range(1400))
 

@@ -253,7 +253,6 @@ def test_large_job_dials_a_few_peers_and_folds_its_rows(bench):
 
 
 @pytest.mark.fires("stale-state")
-@pytest.mark.spares("stale-state")
 def test_lock_and_orphaned_rank_are_reported_and_left_alone(bench, tmp_path):
     lock = tmp_path / "extensions" / "cpu_adam" / "lock"
     lock.parent.mkdir(parents=True)

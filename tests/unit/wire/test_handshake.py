@@ -9,7 +9,7 @@ import pytest
 from rankcall.wire import handshake, link, messages
 from rankcall.wire.link import WrongToken
 
-SECRET = messages.Status("words that must not be overheard")
+SECRET = messages.Parcel(0, 1, b"words that must not be overheard")
 
 
 def tcp_pair():
@@ -53,7 +53,7 @@ def test_only_a_token_hides_messages_from_the_network(token):
         await asyncio.gather(relay(one[0], other[1], overheard), relay(other[0], one[1], overheard))
 
     assert asyncio.run(through(tap, token, token)) == [SECRET]
-    assert (SECRET.table.encode() in overheard) == (token is None)
+    assert (SECRET.content in overheard) == (token is None)
     assert b"shared" not in overheard
 
 
