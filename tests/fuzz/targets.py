@@ -114,7 +114,7 @@ def wire_seeds():
     seeds = [
         messages.Hello(info(1)), messages.Beat(0, [Progress(1, 5, True)]), messages.Notice([finding]),
         messages.Views(1, [view]), messages.Finished(0, [view]), messages.Leaving(finding), messages.Failing(0, 1),
-        messages.Parcel(0, 1, b"x"), messages.Ready(1), messages.Status("x"),
+        messages.Parcel(0, 1, b"x"), messages.Ready(1), messages.Status(),
     ]  # fmt: skip
     return [link.pack(message)[4:] for message in seeds]
 
