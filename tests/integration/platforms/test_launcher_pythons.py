@@ -12,8 +12,9 @@ pytestmark = pytest.mark.slow
 
 IMPORTS_ALL = """
 import importlib, pkgutil, rankcall
-for room in "model config collect diagnose wire record report trials coordinator agent starters cli".split():
-    for module in pkgutil.walk_packages(importlib.import_module("rankcall." + room).__path__, f"rankcall.{room}."):
+packages = "agent cli collect config coordinator diagnose logs model preflight record remote report selftest wire"
+for package in packages.split():
+    for module in pkgutil.walk_packages(importlib.import_module(name := "rankcall." + package).__path__, name + "."):
         importlib.import_module(module.name)
 """
 
