@@ -23,6 +23,7 @@ dist.init_process_group("gloo")
 print(flush=True)
 time.sleep(600)
 """
+HELPERS = {"reaper": "reaper/daemon.py", "store": "programs/store.py"}
 FAULTS = [
     "node-counts-differ", "both-rank-zero", "rank-raises", "rank-segfaults", "rank-killed", "ctrl-c", "launcher-killed",
 ]  # fmt: skip
@@ -50,7 +51,7 @@ def resident(command: list[str]) -> dict[str, float]:
         time.sleep(2)
         processes = {"launcher": (top := psutil.Process(launcher.pid))}
         for child in top.children():
-            processes |= {name: child for name in ("reaper", "store") if f"{name}.py" in " ".join(child.cmdline())}
+            processes |= {name: child for name, file in HELPERS.items() if file in " ".join(child.cmdline())}
         sizes = {name: process.memory_info().rss / 1e6 for name, process in processes.items()}
         launcher.terminate()
     return sizes
