@@ -1,25 +1,36 @@
 """Counts at which of the user's lines the probes' samples find each rank."""
 
 import functools
+import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal, Protocol
+from typing import NamedTuple, Protocol
 
 from rankcall.model.calls import Frame
 from rankcall.model.ranks import RankView
-from rankcall.model.stacks import user_frame
-from rankcall.model.status import TimeSpent
+from rankcall.model.stacks import is_own, user_frame
+from rankcall.model.status import TimeKind, TimeSpent
 
-Kind = Literal["data", "saving", "waiting", "compute"]
-Stack = tuple[tuple[str, int], ...]  # The innermost line in each file, the innermost file first.
+Stack = tuple[tuple[str, int], ...]  # Files and lines, the innermost first.
 
 MAX_PLACES = 4096
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, TimeKind] = {
     "/torch/serialization.py": "saving",
     "/torch/distributed/checkpoint/": "saving",
     "/safetensors/": "saving",
     "/torch/utils/data/": "data",
 }
+_INPUT = re.compile(r"/python[\d.t]+/(?:threading|selectors|socket|ssl|multiprocessing/\w+)\.py$|-packages/zmq/")
+
+
+class Seen(NamedTuple):
+    """Samples that found a rank's main thread in one place."""
+
+    waiting: bool
+    samples: int
+    collecting: bool  # Python's garbage collector was running.
+    stack: Stack
 
 
 class Redactor(Protocol):
@@ -28,24 +39,25 @@ class Redactor(Protocol):
 
 class TimeProfile:
     def __init__(self, redactor: Redactor) -> None:
-        self._counts: Counter[tuple[int, Kind, Frame | None]] = Counter()
+        self._counts: Counter[tuple[int, TimeKind, Frame | None, int]] = Counter()
         self._redactor = redactor
         self._with_source = functools.lru_cache(maxsize=MAX_PLACES)(self._read_source)
 
     def __bool__(self) -> bool:
         return bool(self._counts)
 
-    def add(self, rank: int, samples: Iterable[tuple[bool, Stack]]) -> None:
-        for waiting, stack in samples if len(self._counts) < MAX_PLACES else ():
-            kind, frame = _place(stack)
-            self._counts[rank, "waiting" if waiting else kind, frame] += 1
+    def add(self, rank: int, seen: Iterable[Seen]) -> None:
+        for each in seen if len(self._counts) < MAX_PLACES else ():
+            kind, frame, route = _place(each.stack)
+            kind = "gc" if each.collecting else "waiting" if each.waiting else kind
+            self._counts[rank, kind, frame, route] += each.samples
 
     def take(self) -> list[TimeSpent]:
         """The counts since the last call. It reads source files, which may block, so it is called in a thread."""
         counts, self._counts = self._counts, Counter()
         return [
-            TimeSpent(rank, kind, frame and self._with_source(frame), samples)
-            for (rank, kind, frame), samples in list(counts.items())
+            TimeSpent(rank, kind, frame and self._with_source(frame), samples, route)
+            for (rank, kind, frame, route), samples in list(counts.items())
         ]
 
     def _read_source(self, frame: Frame) -> Frame:
@@ -53,6 +65,8 @@ class TimeProfile:
 
 
 @functools.lru_cache(maxsize=MAX_PLACES)
-def _place(stack: Stack) -> tuple[Kind, Frame | None]:
+def _place(stack: Stack) -> tuple[TimeKind, Frame | None, int]:
     kinds = (kind for part, kind in _KINDS.items() if any(part in file for file, _ in stack))
-    return next(kinds, "compute"), user_frame([Frame(file, line) for file, line in stack])
+    otherwise: TimeKind = "input" if stack and _INPUT.search(stack[0][0]) else "compute"
+    route = zlib.crc32(repr([line for file, line in stack if is_own(file)]).encode())
+    return next(kinds, otherwise), user_frame([Frame(file, line) for file, line in stack]), route

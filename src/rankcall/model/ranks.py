@@ -26,6 +26,8 @@ class Progress(Struct, frozen=True, array_like=True):
     waited: float = 0  # Seconds without a move in the present wait, for a watchdog that takes over from another.
     wedged: bool = False  # No Python runs in it, and its main thread sleeps until another thread wakes it.
     steps: int = 0  # Optimizer steps.
+    calls: int = 0  # Collectives, which are counted only until the first optimizer step.
+    clock: int = 0  # When the probe first saw those two counts, in milliseconds of the rank's own clock.
 
 
 Activity = Literal["idle", "working", "stopped", "unknown"]

@@ -33,6 +33,10 @@ def library(file: str) -> str:
     return ""
 
 
+def is_own(file: str) -> bool:
+    return not library(file) and not _INTERPRETER.search(file)
+
+
 def short_path(file: str) -> str:
     """An installed file's path from its package on: `transformers/trainer.py`."""
     return file.rpartition("-packages/")[2] if _INSTALLED.match(file) else file

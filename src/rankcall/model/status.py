@@ -15,6 +15,9 @@ STEP_TIMES_FILE = "steps.json"
 MAX_POINTS = 720
 MAX_MARKS = 40
 
+# "waiting" is for other ranks, "input" is a wait for a queue or a socket, and "compute" is all the rest.
+TimeKind = Literal["data", "saving", "gc", "waiting", "input", "compute"]
+
 
 class Idleness(Struct, frozen=True, omit_defaults=True):
     """For how long no rank of a node, and no process that a rank started, has done any work."""
@@ -85,9 +88,10 @@ class TimeSpent(Struct, frozen=True, array_like=True):
     """How many of the probe's samples found a rank's main thread at one line of the user's code."""
 
     rank: int
-    kind: Literal["data", "saving", "waiting", "compute"]  # Waiting is for other ranks, and compute is all the rest.
+    kind: TimeKind
     frame: Frame | None
     samples: int
+    route: int = 0  # A checksum of the user's lines that led there, which tells one loop of a script from another.
 
 
 class StepTimes(Struct):

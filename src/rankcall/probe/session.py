@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING, Any, Iterator
 from . import backends, group_views, model_state, stacks, state, threads, training
 from .exits import Exits
 from .link import Link
+from .time_samples import TimeSampler
 
 if TYPE_CHECKING:
     from .abort import AbortHook
     from .recorder import Recorder
 
-PERIOD = 0.2  # Mean seconds between samples.
 QUIET_SAMPLES = 4  # While nothing changes, only one sample in so many is sent.
 STALLED = 0.5  # Seconds without a move before the model is searched, which is too slow for a rank that runs.
 MAX_DUMPS = 12  # Kept of each process under --keep_dumps: the latest.
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
-_GOLDEN = 0.6180339887  # Spreads the samples, so that they cannot keep step with the job, and leaves `random` alone.
 _OWN_SIGNALS = {state.STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
@@ -37,7 +36,9 @@ class Session:
         self.abort: AbortHook | None = None
         self.thread = 0
         self.over = False
-        self.moves = self.samples = self.waits = 0
+        self.moves = self.samples = self.waits = self.calls = 0
+        self.counts = {"steps": 0, "calls": 0}
+        self.clock = 0  # When a sample first saw those counts, in milliseconds.
         self.seen: list[object] = []  # Where the samples since the last progress report found the main thread.
         self.moved_at = time.monotonic()
         self.dumps: list[str] = []
@@ -159,12 +160,14 @@ class Session:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _OWN_SIGNALS)
         self._send("thread", native=_thread.get_native_id(), main=self.process.main)
         said: object = None
+        sampler = TimeSampler(self.process.main)
         while self.link is not None and self.link.open and not self.over:
-            asked = self.link.receive(PERIOD * (0.5 + self.samples * _GOLDEN % 1))
+            asked = self.link.receive(sampler.due_in())
             try:
+                taken = sampler.take(wanted=bool(self.calls or training.steps()))
                 self._send_samples(training.take())
-                waiting = self._sample()
-                news = (self.moves, waiting, training.steps())
+                waiting = self._sample(taken)
+                news = (self.moves, waiting, self.clock)
                 if news != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
                     said = news
                     self._send_progress(waiting)
@@ -174,12 +177,12 @@ class Session:
                 self.complain(error)
 
     def _send_progress(self, waiting: bool) -> None:
-        counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits, "steps": training.steps()}
+        counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits, "clock": self.clock, **self.counts}
         seen, self.seen = self.seen, []
         self._send("progress", timeout=0, waiting=waiting, cost=time.thread_time(), seen=seen, **counts)
         self._check_accelerate()
 
-    def _sample(self) -> bool:
+    def _sample(self, taken: tuple[object, ...] | None) -> bool:
         """Notes any move, and says whether the rank waits for others."""
         talkers, unfinished, queued, blind = {self.process.main}, False, False, False
         with self._reading() as recorder:
@@ -191,8 +194,11 @@ class Session:
         blocked = queued or threads.is_waiting(talkers, unfinished or blind)
         self.samples += 1
         self.waits += blocked
-        if training.steps():
-            self.seen.append((blocked, stacks.lines_by_file(sys._current_frames().get(self.process.main))))
+        counts = {"steps": training.steps(), "calls": self.calls}
+        if counts != self.counts:
+            self.counts, self.clock = counts, int(time.monotonic() * 1000)
+        if taken:
+            self.seen.append((blocked, *taken))
         return blocked or unfinished
 
     def _notice_moves(self, recorder: Recorder) -> None:
@@ -203,6 +209,8 @@ class Session:
             self._tell("unrecorded", reason)
         if moved:
             self.moves, self.moved_at = self.moves + 1, time.monotonic()
+            if not training.steps():  # The job's pace is then that of its collectives.
+                self.calls = sum(recorder.sequence_numbers().values())
 
     def _check_accelerate(self) -> None:
         theirs = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)

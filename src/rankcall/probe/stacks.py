@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import traceback
@@ -92,18 +93,20 @@ def _owner(file: str) -> str | None:
     return (found.group(1) or "python") if found else None
 
 
-def lines_by_file(frame: FrameType | None) -> list[tuple[str, int]]:
-    """A stack cut down to the innermost line in each file, which is enough to tell the user's line."""
-    innermost: dict[str, FrameType] = {}
-    for each in chain(frame):
-        innermost.setdefault(each.f_code.co_filename, each)
-    return [
-        (_absolute(file, started_in), each.f_lineno or 0)
-        for file, each in innermost.items()
-        if not file.startswith(_HERE)
-    ]
+def lines(frame: FrameType | None) -> list[tuple[str, int]]:
+    """A stack cut down to the user's own lines, and the innermost line in each file of a library."""
+    kept, met = [], set()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file not in met and not file.startswith(_HERE):
+            kept.append((_absolute(file, started_in), frame.f_lineno or 0))
+            if not is_own(file):
+                met.add(file)
+        frame = frame.f_back
+    return kept[: 2 * DEEPEST]
 
 
+@functools.lru_cache(maxsize=1024)
 def is_own(file: str) -> bool:
     """Whether a file is the script's or one of its modules, and no library's."""
     return _owner(file) is None and not file.startswith(_HERE)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 from msgspec import Struct, field
 
+from rankcall.agent.time_profile import Seen
 from rankcall.model.calls import Frame, GroupView, ModelShape, ThreadView
 from rankcall.model.failures import Raised
 from rankcall.model.ranks import Abort
@@ -60,7 +61,9 @@ class Progress(Message, frozen=True):
     waits: int = 0
     cost: float = 0  # CPU seconds that the probe's thread has used.
     steps: int = 0
-    seen: Sequence[tuple[bool, tuple[tuple[str, int], ...]]] = ()  # For each sample: did it wait, and its stack.
+    calls: int = 0
+    clock: int = 0
+    seen: Sequence[Seen] = ()
 
 
 class Note(Message, frozen=True):

@@ -141,9 +141,8 @@ class Slot:
         waited = round(time.monotonic() - self.peer.changed_at, 1) if self.waiting else 0
         moves = self.earlier_moves + own.moves
         wedged = self.is_wedged()
-        return Progress(
-            self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited, wedged, own.steps
-        )
+        pace = own.steps, own.calls, own.clock
+        return Progress(self.rank, moves, self.waiting, gone, stopped, own.samples, own.waits, waited, wedged, *pace)
 
     def view(self, host: str, asked: int, activity: Activity, outside: Outside) -> RankView:
         answer = self.peer.answer if self.peer else View()

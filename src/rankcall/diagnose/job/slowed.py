@@ -26,6 +26,12 @@ _KINDS = {
     ),
     "saving": ("saving", "Save less often, to a faster disk, or in the background."),
     "waiting": ("waiting for other ranks", "No rank is slow in its own code: run `rankcall test` to try the network."),
+    "input": ("waiting for a queue, a thread or a socket", "Look at what feeds that line: it has become slower."),
+    "gc": (
+        "collecting garbage",
+        "Call gc.freeze() once the model and the data are loaded, and look for a list that grows with each step. Or "
+        "call gc.disable() at the start, and gc.collect() on all ranks at the same step, once in some hundreds.",
+    ),
     "compute": (
         "computing",
         "See what has changed for that line: larger inputs, something that grows with each step, or another process "
