@@ -1,5 +1,6 @@
 """Which line of a stack is the user's own, and whether a debugger holds it there."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -21,7 +22,9 @@ _CHECKOUT = re.compile(
     # Code that a library writes or downloads.
     r"|.*/(torchinductor|unsloth_compiled_cache|transformers_modules)(?:_[^/]*)?/"
 )
-_PLUMBING = frozenset(["torch", "accelerate", "rankcall", "torchinductor"])
+_PLUMBING = frozenset(["torch", "accelerate", "rankcall", "torchinductor", "lightning_utilities"])
+# The functions from which Transformers' Trainer and Lightning run callbacks, each with its file.
+_RUNS_CALLBACKS = {"call_event": "transformers/trainer_callback.py", "_call_callback_hooks": "lightning/"}
 # These start a program or wrap its main function, and so stand outermost without being the program.
 _STARTERS = frozenset(["ray", "hydra", "click", "typer", "fire", "absl", "submitit", "debugpy", "_pytest", "pluggy"])
 
@@ -46,7 +49,30 @@ def user_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost line of the user's code.
 
     Where an installed tool is the whole program, it is the tool's innermost line, and not that of a library below it.
+    A callback counts as the user's code even if it is installed, since the user chose to add it.
     """
+    outside = _outside_plumbing(stack)
+    added = callback(stack)
+    owners = {"", library(added.file) if added else ""}
+    own = [frame for frame, owner in outside if owner in owners and not _ENTRY_POINT.search(frame.file)]
+    tool = next((owner for _, owner in reversed(outside) if owner and owner not in _STARTERS), "")
+    return next(iter(own or [frame for frame, owner in outside if owner == tool]), None)
+
+
+def callback(stack: Sequence[Frame]) -> Frame | None:
+    """The method of a callback that a trainer is running, unless the callback comes with that trainer."""
+    if not any(map(_runs_callbacks, stack)):
+        return None
+    pairs = itertools.pairwise(_outside_plumbing(stack))
+    return next((frame for (frame, owner), (caller, its) in pairs if _runs_callbacks(caller) and owner != its), None)
+
+
+def _runs_callbacks(frame: Frame) -> bool:
+    return frame.function in _RUNS_CALLBACKS and _RUNS_CALLBACKS[frame.function] in frame.file
+
+
+def _outside_plumbing(stack: Sequence[Frame]) -> list[tuple[Frame, str]]:
+    """The frames that are neither Python's nor torch's or the like, each with its library."""
     # A process that multiprocessing spawns also starts in `<string>`.
     inline = bool(stack) and stack[-1].file in _INLINE and not any(f.function == "spawn_main" for f in stack)
     frames = [
@@ -54,10 +80,7 @@ def user_frame(stack: Sequence[Frame]) -> Frame | None:
         for frame in stack
         if not _INTERPRETER.search(frame.file) and (inline or frame.file not in _INLINE)
     ]
-    outside = [(frame, owner) for frame, owner in frames if owner not in _PLUMBING]
-    own = [frame for frame, owner in outside if not owner and not _ENTRY_POINT.search(frame.file)]
-    tool = next((owner for _, owner in reversed(outside) if owner and owner not in _STARTERS), "")
-    return next(iter(own or [frame for frame, owner in outside if owner == tool]), None)
+    return [(frame, owner) for frame, owner in frames if owner not in _PLUMBING]
 
 
 def passes_through(stack: Sequence[Frame], functions: re.Pattern[str]) -> bool:

@@ -43,6 +43,28 @@ def test_users_line_is_found(name):
     assert user_frame(stack).line == next(line for line, file in enumerate(STACKS[name]) if file[0] == "*")
 
 
+RUNS_CALLBACKS = f"{SITE}/transformers/trainer_callback.py:call_event"
+CALLBACKS = {
+    "installed, under a tool": [BARRIER, f"*{SITE}/meter/hook.py", RUNS_CALLBACKS, f"{SITE}/axolotl/train.py"],
+    "installed, under a script": [f"{SITE}/numpy/lib.py", f"*{SITE}/meter/hook.py", RUNS_CALLBACKS, SCRIPT],
+    "one that calls the user's code": ["*/home/me/metric.py", f"{SITE}/meter/hook.py", RUNS_CALLBACKS, SCRIPT],
+    "the Trainer's own": [f"{SITE}/wandb/run.py", f"{SITE}/transformers/integrations.py", RUNS_CALLBACKS, f"*{SCRIPT}"],
+    "behind Lightning's rank_zero_only": [
+        f"*{SITE}/meter/hook.py",
+        f"{SITE}/lightning_utilities/core/rank_zero.py",
+        f"{SITE}/pytorch_lightning/trainer/call.py:_call_callback_hooks",
+        SCRIPT,
+    ],
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_callback_that_was_added_to_a_trainer_counts_as_the_users_code(name):
+    places = [place.removeprefix("*").partition(":") for place in CALLBACKS[name]]
+    stack = [Frame(file, line, function) for line, (file, _, function) in enumerate(places)]
+    assert CALLBACKS[name][user_frame(stack).line].startswith("*")
+
+
 def test_start_of_a_spawned_process_is_no_line_of_the_users():
     spawn = Frame("/usr/lib/python3.11/multiprocessing/spawn.py", 122, "spawn_main")
     assert user_frame([Frame(BARRIER, 1), spawn, Frame("<string>", 1, "<module>")]) is None

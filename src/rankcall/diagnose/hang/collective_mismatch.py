@@ -7,12 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from msgspec import structs
-
 from rankcall.diagnose import remedies
-from rankcall.diagnose.hang import call_names, history, model_mismatch, stack_parting
+from rankcall.diagnose.hang import call_names, history, model_mismatch, origin, stack_parting
 from rankcall.diagnose.hang.wait_graph import Group, Wait, Waits
-from rankcall.diagnose.locations import locations
 from rankcall.model import words
 from rankcall.model.backends import Backend
 from rankcall.model.calls import ANY_TYPE, Call, Form, GroupView, Shapes
@@ -204,27 +201,9 @@ def finding(mismatch: Mismatch) -> Finding:
     )
     handling = any(view.handling for view in odd)  # That exception is then what took the rank out of step.
     advice = None if handling else remedies.for_mismatch(mismatch.sides)
-    return remedies.advised(found, advice) if advice or handling else _from_its_origin(found, mismatch)
-
-
-def _from_its_origin(found: Finding, mismatch: Mismatch) -> Finding:
-    """Leads with an earlier call that one side made and the other did not, if there is one."""
-    fewest, most = mismatch.sides[0], mismatch.sides[-1]
-    shift = history.shift(mismatch.group, (fewest[0][0].rank, most[0][0].rank), mismatch.number)
-    if shift is None:
-        return found
-    makers, others = (fewest, most) if shift.rank == fewest[0][0].rank else (most, fewest)
-    places = locations(((view, shift.extra.stack) for view, _ in makers), "out of step since")
-    if not places:
-        return found
-    name = call_names.name(makers[0][0], shift.extra)
-    origin = (
-        f"The ranks most likely fell out of step at collective #{shift.extra.number:,}: {_who(makers)} called {name} "
-        f"there and {_who(others)} did not, so each later call has paired with the wrong one."
-    )
-    line = f"{places[0].file.rpartition('/')[2]}:{places[0].line}"
-    fix = f"Have every rank make the call at {line}, or none of them: move it out of any `if` on the rank or its data."
-    return structs.replace(found, locations=[*places, *found.locations], evidence=[origin, *found.evidence], fix=fix)
+    if advice or handling:
+        return remedies.advised(found, advice)
+    return origin.leading(found, group, mismatch.number, mismatch.sides[0], mismatch.sides[-1])
 
 
 def _who(side: Side) -> str:

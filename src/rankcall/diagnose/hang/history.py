@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rankcall.diagnose.hang import call_names
 from rankcall.diagnose.hang.wait_graph import Group
 from rankcall.diagnose.locations import user_frame
-from rankcall.model.calls import FIRST_FORM, Call, Form, History
+from rankcall.model.calls import FIRST_FORM, Call, Form, Frame, History
 
 MAX_SHIFT = 4  # Extra calls in a row. A collective of objects is two.
 
@@ -45,6 +45,13 @@ def shift(group: Group, ranks: tuple[int, int], number: int) -> Shift | None:
             if (index := _extra_at(ahead, behind, by)) is not None and (call := histories[which].call(first + index)):
                 return Shift(ranks[which], call)
     return None
+
+
+def never_called_from(group: Group, rank: int, line: Frame) -> bool:
+    """Whether the rank has a history in the group, and none of its calls there came from this line of the user's."""
+    history = (side := group.sides.get(rank)) and side.history
+    place = (line.file.rpartition("/")[2], line.line)
+    return bool(history and all(known[1] != place for known in _places(history) if known))
 
 
 def _extra_at(ahead: Sequence[Hashable], behind: Sequence[Hashable], by: int) -> int | None:

@@ -25,10 +25,14 @@ def evidence(sides: Sequence[Side]) -> list[str]:
     for side, path in zip(sides, paths, strict=False):
         view, names = side[0][0], [frame.function for frame in path[depth:] if not call_names.is_wrapper(frame)]
         where = f"{'/'.join(path[depth].file.split('/')[-2:])}:{path[depth].line}"
-        stage = f", {view.phase}" * bool(view.phase) + (f" at step {view.step:,}" if view.step is not None else "")
         chain = " > ".join(list(dict.fromkeys(names))[:FUNCTIONS_SHOWN])
-        lines.append(f"{words.ranks(view.rank for view, _ in side).capitalize()}{stage}: {chain} ({where}).")
+        lines.append(f"{words.ranks(view.rank for view, _ in side).capitalize()}{stage(view)}: {chain} ({where}).")
     return lines
+
+
+def stage(view: RankView) -> str:
+    """Such as ", training at step 12", as far as that is known."""
+    return f", {view.phase}" * bool(view.phase) + (f" at step {view.step:,}" if view.step is not None else "")
 
 
 def _inward(stack: Sequence[Frame]) -> Sequence[Frame]:
