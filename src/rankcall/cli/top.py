@@ -25,12 +25,14 @@ def main(argv: list[str]) -> int:
         print(asking.why_not(name))
         return 1
     run, console = found[0], Console()
-    rates: deque[float] = deque(maxlen=HISTORY)
+    history: list[deque[float]] = [deque(maxlen=HISTORY), deque(maxlen=HISTORY)]  # Of steps, and of collectives.
     live = Live(console=console, screen=console.is_terminal, auto_refresh=False)
     with contextlib.suppress(KeyboardInterrupt), live:
         while found:
             status, report = found[1], load(run, "report.json", Report) or Report()
-            if (rate := status.steps_per_second) is not None:
+            of_calls = status.collectives_per_second is not None
+            rates = history[of_calls]
+            if (rate := status.collectives_per_second if of_calls else status.steps_per_second) is not None:
                 rates.append(rate)
             live.update(top.screen(status, report, list(rates), console.width, console.height), refresh=True)
             if not console.is_terminal:

@@ -1,4 +1,4 @@
-"""Each rank's step rate and share of waiting, from its counters. Pure: the time is passed in."""
+"""Each rank's pace and share of waiting, from its counters. Pure: the time is passed in."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,26 +6,27 @@ from typing import NamedTuple
 from rankcall.model.ranks import Progress
 from rankcall.model.status import Pace
 
-WINDOW = 4.0  # Seconds at least over which a figure is taken. A Progress is up to half a second late.
+WINDOW = 4.0  # Seconds at least over which a figure is taken. A probe sees a step up to 0.3 s late.
 
 
 class Lap(NamedTuple):
-    """Whole steps that together took WINDOW or longer."""
+    """Whole optimizer steps that together took WINDOW or longer; or collectives, if the rank has taken no step."""
 
     seconds: float
-    steps: int
+    amount: int
+    of_steps: bool
 
-    @property
-    def step_time(self) -> float:
-        return self.seconds / self.steps
+
+def _amount(progress: Progress) -> int:
+    return progress.steps or progress.calls
 
 
 class _Rank:
     def __init__(self, progress: Progress, now: float) -> None:
-        self.progress, self.moved_at, self.stepped_at = progress, now, now
+        self.progress, self.moved_at, self.counted_at = progress, now, now
         self.lap: Lap | None = None
         self.waiting_share: float | None = None
-        self._lap_began: tuple[float, int] | None = None
+        self._lap_began: Progress | None = None
         self._sampled = now, progress
 
     def hear(self, progress: Progress, now: float) -> Lap | None:
@@ -37,23 +38,27 @@ class _Rank:
             self.waiting_share = round((progress.waits - old.waits) / samples, 2) if samples > 0 else None
         if progress.moves != earlier.moves:
             self.moved_at = now
-        if progress.steps == earlier.steps:
+        if (progress.steps, _amount(progress)) == (earlier.steps, _amount(earlier)):
             return None
-        self.moved_at = self.stepped_at = now
-        if self._lap_began is None or progress.steps < earlier.steps:  # A rank's shell may run a second script.
-            self._lap_began = now, progress.steps
-        elif now - self._lap_began[0] >= WINDOW:
-            self.lap = Lap(now - self._lap_began[0], progress.steps - self._lap_began[1])
-            self._lap_began = now, progress.steps
+        self.moved_at = self.counted_at = now
+        start, of_steps = self._lap_began, bool(progress.steps)
+        # A count falls when a group is destroyed, or when a rank's shell runs a second script.
+        if start is None or bool(start.steps) != of_steps or _amount(progress) < _amount(earlier):
+            self._lap_began, self.lap = progress, None
+        elif (seconds := (progress.clock - start.clock) / 1000) >= WINDOW:
+            self._lap_began, self.lap = progress, Lap(seconds, _amount(progress) - _amount(start), of_steps)
             return self.lap
         return None
 
     def pace(self, now: float) -> Pace:
-        paused = self.lap is not None and now - self.stepped_at > max(WINDOW, 2 * self.lap.step_time)
+        rate = self.lap.amount / self.lap.seconds if self.lap else None
+        if rate:
+            rate = 0 if now - self.counted_at > max(WINDOW, 2 / rate) else round(rate, 4)
         return Pace(
             rank=self.progress.rank,
             steps=self.progress.steps,
-            steps_per_second=0 if paused else round(1 / self.lap.step_time, 4) if self.lap else None,
+            steps_per_second=rate if self.progress.steps else None,
+            collectives_per_second=None if self.progress.steps else rate,
             waiting_share=self.waiting_share,
             seconds_since_progress=round(now - self.moved_at, 1),
         )
@@ -62,7 +67,8 @@ class _Rank:
 class JobProgress:
     def __init__(self) -> None:
         self._ranks: dict[int, _Rank] = {}
-        self._pacer: int | None = None  # Ranks step together, so the first to finish a lap stands for the job.
+        # Ranks step together, so the first to finish a lap stands for the job. One that takes steps is preferred.
+        self._pacers: dict[bool, int] = {}
 
     def heard(self, beat: Sequence[Progress], now: float) -> Lap | None:
         """Returns the job's next lap, if this beat completes one."""
@@ -70,8 +76,10 @@ class JobProgress:
         for progress in beat:
             if progress.rank not in self._ranks:
                 self._ranks[progress.rank] = _Rank(progress, now)
-            elif (lap := self._ranks[progress.rank].hear(progress, now)) and self._pacer in (None, progress.rank):
-                self._pacer, completed = progress.rank, lap
+            elif lap := self._ranks[progress.rank].hear(progress, now):
+                pacer = self._pacers.setdefault(lap.of_steps, progress.rank)
+                if pacer == progress.rank and lap.of_steps == any(self._pacers):
+                    completed = lap
         return completed
 
     def of(self, rank: int) -> Progress | None:

@@ -31,7 +31,8 @@ class Pace(Struct, frozen=True, kw_only=True):
 
     rank: int
     steps: int = 0  # Optimizer steps in this attempt.
-    steps_per_second: float | None = None  # This and the next are over the last 4 s or more, once those have passed.
+    steps_per_second: float | None = None  # This and the next two are over the last 4 s or more.
+    collectives_per_second: float | None = None  # Only until the rank's first optimizer step.
     waiting_share: float | None = None  # Of its time, spent waiting inside torch.distributed.
     seconds_since_progress: float = 0  # Since its last optimizer step or call of torch.distributed.
 
@@ -68,8 +69,18 @@ class JobStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def steps_per_second(self) -> float | None:
-        rates = [pace.steps_per_second for pace in self.ranks if pace.steps_per_second is not None]
-        return statistics.median_low(rates) if rates else None
+        return _median([pace.steps_per_second for pace in self.ranks])
+
+    @property
+    def collectives_per_second(self) -> float | None:
+        """The pace of a job that takes no optimizer steps."""
+        stepping = any(pace.steps for pace in self.ranks)
+        return None if stepping else _median([pace.collectives_per_second for pace in self.ranks])
+
+
+def _median(rates: Sequence[float | None]) -> float | None:
+    known = [rate for rate in rates if rate is not None]
+    return statistics.median_low(known) if known else None
 
 
 class SampledJob(Struct, frozen=True):

@@ -11,6 +11,7 @@ from rankcall.model.status import JobStatus
 _BY_RANK = {
     "steps": "Optimizer steps of this attempt.",
     "steps_per_second": "Optimizer steps a second, over the last 4 s or more.",
+    "collectives_per_second": "Collectives a second, over the last 4 s or more, until the first optimizer step.",
     "waiting_share": "Share of the last 4 s or more spent waiting inside torch.distributed.",
     "seconds_since_progress": "Seconds since the last optimizer step or call of torch.distributed.",
 }

@@ -21,7 +21,7 @@ _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow", Severity.NOTE
 
 
 def screen(status: JobStatus, report: Report, rates: Sequence[float], width: int, height: int) -> RenderableType:
-    """`rates` are the job's recent step rates, the oldest first."""
+    """`rates` are the job's recent rates of steps, or of collectives if it takes no steps, the oldest first."""
     if status.note:
         return _line(status.note)
     hosts = {host for row in status.rows for host in row.nodes}
@@ -33,7 +33,8 @@ def screen(status: JobStatus, report: Report, rates: Sequence[float], width: int
     ]
     head = [_line(", ".join(filter(None, facts)), "bold")]
     if rates:
-        head.append(_line(f"{_rate(rates[-1])} ") + Text(_sparkline(rates[-(width - 16) :]), "green"))
+        rate = _rate(rates[-1], "step" if status.collectives_per_second is None else "collective")
+        head.append(_line(f"{rate} ") + Text(_sparkline(rates[-max(1, width - len(rate) - 1) :]), "green"))
     findings = [each for each in report.findings if each.severity is not Severity.NOTE][-MAX_FINDINGS:]
     foot = [_line(f"{each.severity.value}[{each.code}]: {each.summary}", _STYLES[each.severity]) for each in findings]
     shown, hidden = plain.rarest(status.rows, max(1, height - len(head) - len(foot) - 4))
@@ -56,7 +57,8 @@ def _table(rows: Sequence[Row], paces: dict[int, Pace], width: int) -> Table:
         "state": lambda row: row.state,
         "line": plain.place,
         "step": lambda row: counted_steps(row) if row.step is None else f"{row.step:,}",
-        "step/s": pace("steps_per_second", "{:.3g}".format),
+        "step/s": pace("steps_per_second", _digits),
+        "calls/s": pace("collectives_per_second", _digits),
         "wait": pace("waiting_share", "{:.0%}".format),
         "GPU": _gpu,
         "code": lambda row: row.code if width >= NARROW else "",
@@ -83,8 +85,12 @@ def _gpu(row: Row) -> str:
     return " ".join(f"{value}{unit}" for value, unit in figures if value is not None)
 
 
-def _rate(rate: float) -> str:
-    return f"{rate:.3g} steps/s" if rate >= 1 or not rate else f"{1 / rate:.3g} s/step"
+def _rate(rate: float, unit: str) -> str:
+    return f"{_digits(rate)} {unit}s/s" if rate >= 1 or not rate else f"{_digits(1 / rate)} s/{unit}"
+
+
+def _digits(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
 
 
 def _sparkline(values: Sequence[float]) -> str:
