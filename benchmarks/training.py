@@ -1,11 +1,11 @@
 """What all of rankcall's watching costs a DDP job of two ranks whose step takes 10 ms.
 
-Usage: python benchmarks/training.py [--seconds 150]
+Usage: python benchmarks/training.py [--seconds 400]
 
 Two runs of one job differ by more than 1%, so the cost is measured within one run, as CPU time, in two parts:
 
-- In the training thread. The job takes blocks of steps with the probe's hooks in place, and blocks with them taken out,
-  in turn. Each pair of blocks gives one difference. A block holds one sample, so this is the cost after step 64.
+- In the training thread. The job takes a step with the probe's hooks in place, and one with them taken out, in turn.
+  The figure is the mean difference after step 64, so it includes the steps at which the weights are sampled.
 - Beside it. The probe's thread in each rank, the agent and its helpers are timed while the hooks are in place.
 
 It needs Linux, and two idle cores.
@@ -14,6 +14,7 @@ It needs Linux, and two idle cores.
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -26,11 +27,11 @@ from typing import Any
 STEP = 0.010
 RANKS = 2
 TARGET = 0.01
-BESIDE_SHARE = 0.2  # Of the time, for the second part.
+BESIDE_SHARE = 0.15  # Of the time, for the second part.
 
 
-def probe_hooks() -> Callable[[bool], None]:
-    """Finds every wrapper and hook of the probe's in torch, and returns a switch for them all."""
+def probe_hooks(train: Callable[[], object]) -> Callable[[bool], None]:
+    """Finds every wrapper and hook of the probe's in torch that `train` calls, and returns a switch for them all."""
 
     def is_ours(value: Any) -> bool:
         return "/rankcall/probe/" in getattr(getattr(value, "__code__", None), "co_filename", "")
@@ -41,12 +42,15 @@ def probe_hooks() -> Callable[[bool], None]:
                 yield module
                 yield from (value for value in list(vars(module).values()) if issubclass(type(value), type))
 
-    function = type(is_ours)
+    function, called = type(is_ours), set()
+    sys.setprofile(lambda frame, event, argument: called.add(id(frame.f_code)))
+    train()
+    sys.setprofile(None)
     wrappers = {
         (owner, name): value
         for owner in owners()
         for name, value in list(vars(owner).items())
-        if type(value) is function and is_ours(value) and hasattr(value, "__wrapped__")
+        if type(value) is function and is_ours(value) and hasattr(value, "__wrapped__") and id(value.__code__) in called
     }
     optimizers = sys.modules["torch.optim.optimizer"]
     hooks = [
@@ -104,13 +108,14 @@ def job(seconds: float) -> None:
         train(source, 3)
         dist.broadcast(step.fill_(train(source, block, time.perf_counter)), 0)
 
-    switch, differences = probe_hooks(), []
-    for pair in range(max(2, round(seconds * (1 - BESIDE_SHARE) / (2 * block * step.item())))):
-        times = {}
-        for on in (True, False) if pair % 2 else (False, True):
+    switch, differences = probe_hooks(lambda: train(source, block)), []
+    order = random.Random(0)  # The same on both ranks.
+    for _ in range(max(2, round(seconds * (1 - BESIDE_SHARE) / (2 * block * step.item())))):
+        times = {True: 0.0, False: 0.0}
+        for on in (on for _ in range(block) for on in order.sample([True, False], 2)):
             switch(on)
-            times[on] = train(source, block)
-        differences.append(times[True] - times[False])
+            times[on] += train(source, 1)
+        differences.append((times[True] - times[False]) / block)  # A block holds one sample.
     switch(True)
 
     agent = psutil.Process(os.getppid())
@@ -122,7 +127,10 @@ def job(seconds: float) -> None:
 
     steps, before = round(seconds * BESIDE_SHARE / step.item()), beside()
     wall = train(source, steps, time.perf_counter)
-    in_probe, in_agent = ((after - earlier) / steps for after, earlier in zip(beside(), before, strict=True))
+    # These follow the clock and not the steps, so they are scaled to a step of exactly 10 ms.
+    in_probe, in_agent = (
+        (after - earlier) * STEP / (steps * wall) for after, earlier in zip(beside(), before, strict=True)
+    )
     figures = {"differences": differences, "probe": in_probe, "agent": in_agent, "step": wall}
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(figures))
     dist.barrier()
@@ -133,7 +141,7 @@ def main() -> int:
     import rig
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=150)
+    parser.add_argument("--seconds", type=float, default=400)
     seconds = parser.parse_args().seconds
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -160,7 +168,7 @@ def main() -> int:
     for part, cost in parts.items():
         print(f"{cost * 1e6:7.1f} µs a step: {part}")
     share, error = sum(parts.values()) / STEP, statistics.stdev(pairs) / len(pairs) ** 0.5 / STEP
-    method = f"standard error {error:.2%} over {len(pairs)} pairs; the steps took {ranks[0]['step'] * 1000:.1f} ms"
+    method = f"standard error {error:.2%} over {len(pairs)} blocks; the steps took {ranks[0]['step'] * 1000:.1f} ms"
     figure = f"all watching costs {share:.2%} of a step of 10 ms ({method}; at most 1%, with two errors added)"
     return int(not rig.verdict(figure, share + 2 * error <= TARGET))
 

@@ -97,8 +97,8 @@ def test_with_every_code_ignored_no_operation_is_added_and_steps_are_still_count
             for batch in own_batches(5):
                 model(batch).mean().backward()
                 optimizer.step()
-        print("stacks:", sum(event.name == "aten::stack" for event in profile.events()))
-        print("steps:", sys.modules["_rankcall_probe.training"].steps())
+        os.write(1, b"stacks: %d\\n" % sum(event.name == "aten::stack" for event in profile.events()))
+        os.write(1, b"steps: %d\\n" % sys.modules["_rankcall_probe.training"].steps())
     """
     outcome = rig.run(tmp_path, source, ignore=CODES)
     assert not outcome.samples
@@ -115,15 +115,49 @@ def test_optimizers_that_take_turns_or_wrap_each_other_count_as_one_step(tmp_pat
             loss_of(second(first(batch))).backward()
             for optimizer in optimizers:
                 optimizer.step()
-        print("steps:", sys.modules["_rankcall_probe.training"].steps())
+        os.write(1, b"steps: %d\\n" % sys.modules["_rankcall_probe.training"].steps())
     """
     outcome = rig.run(tmp_path, source)
     assert outcome.log.count("steps: 7\n") == 2
     assert [sample.step for sample in outcome.samples if isinstance(sample, Print)].count(7) == 4
 
 
+def test_steps_between_samples_are_counted_when_a_second_optimizer_joins_late(tmp_path):
+    source = """
+        from kit import *
+        first, second = DDP(Network()), DDP(Network())
+        optimizers = [sgd(first), sgd(second)]
+        for step, batch in enumerate(own_batches(180), 1):
+            loss_of(second(first(batch))).backward()
+            for optimizer in optimizers[: 2 if 100 < step <= 103 else 1]:
+                optimizer.step()
+            first.zero_grad(), second.zero_grad()
+        os.write(1, b"steps: %d\\n" % sys.modules["_rankcall_probe.training"].steps())
+    """
+    outcome = rig.run(tmp_path, source)
+    assert outcome.log.count("steps: 180\n") == 2
+    steps = [sample.step for sample in outcome.samples if isinstance(sample, Print) and sample.rank == 0]
+    assert steps == [*range(1, 65), 87, 1, 2, 3, 116, 145, 174]
+
+
+@pytest.mark.parametrize("step", [88, 117])
+def test_a_nan_that_never_reaches_the_loss_is_found_within_64_steps(tmp_path, step):
+    source = f"""
+        from kit import *
+        model = Network()
+        model.spare = torch.nn.Parameter(torch.ones(2))
+        optimizer = sgd(model)
+        for step in range(1, 250):
+            train(model, optimizer, [torch.ones(4, 8)])
+            if step == {step}:
+                model.spare.data.fill_(torch.nan)
+    """
+    [spoilt] = [each for each in rig.run(tmp_path, source, world=1).samples if isinstance(each, Spoilt)]
+    assert spoilt.first == "model.spare" and spoilt.after <= step < spoilt.step <= step + 64
+
+
 def test_an_exception_in_one_check_ends_that_check_with_a_note(tmp_path):
-    breakage = 'sys.modules["_rankcall_probe.training.device"].Device.checksum = lambda *_: 1 / 0\n'
+    breakage = 'sys.modules["_rankcall_probe.training.device"].Device.checksums = lambda *_: 1 / 0\n'
     outcome = rig.run(tmp_path, breakage + FAULTY["root_of_zero"])
     note, warning = rig.findings(outcome)
     assert (note.code, note.severity, warning.code) == ("watch-degraded", "note", "not-finite")

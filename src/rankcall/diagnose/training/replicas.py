@@ -229,7 +229,7 @@ def _gradients_differ(divergence: Divergence) -> _Cause | None:
 
 
 def _unexplained(divergence: Divergence) -> _Cause:
-    seen = all(each.gradients for each in divergence.first.values())
+    seen = any(all(each.gradients for each in one.values()) for one in (divergence.first, divergence.latest))
     equal = "The gradients and learning rates" if seen else "The learning rates"
     return _Cause(
         "nothing that rankcall sees in the script explains it, so the hardware is suspect",

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 from types import FrameType
 from typing import Any, Callable, Sequence
 
-from .. import stacks, state
+from .. import stacks
 from .data import Duplicates, Order
 from .device import Device
 from .finite import Scale, Weights
 from .loaders import Loaders
 from .outbox import Outbox
-from .replicas import Replicas
+from .replicas import Part, Replicas
 from .run import Run
 from .traffic import Recorded
 from .wrappers import Wrappers
@@ -29,6 +30,10 @@ MAX_LOSSES = 256  # Of one step.
 EXIT_TIMEOUT = 1.0  # Seconds that the end of the script may wait for a GPU to finish our last reads.
 
 
+def _nobody() -> None:
+    return None
+
+
 class Watch:
     """One optimizer, and the checks that follow it."""
 
@@ -38,13 +43,18 @@ class Watch:
         self.duplicates = Duplicates(run, checks.device, checks.outbox, checks.recorded)
         self.order = Order(run, checks.outbox)
         self.arranged: list[int] | None = None  # The ids of the parameters that the checks know.
-        self.sampling = False
+        self.sampling = False  # In the step under way.
+        self.reduced: list[Part] = []  # The parts that DDP should reduce at each step.
         self.scheduled = False  # Whether the line that steps its scheduler is known.
 
 
 class Checks:
     def __init__(self, torch: Any, recorded: Recorded, hide: Callable[[Any], None]) -> None:
-        self.torch, self.recorded = torch, recorded
+        self.recorded, self.is_grad_enabled, self.graph_task = (
+            recorded,
+            torch.is_grad_enabled,
+            torch._C._current_graph_task_id,
+        )
         self.on = set(CODES) - set(os.environ.get("RANKCALL_PROBE_IGNORE", "").split(","))
         self.outbox, self.device, self.wrappers = Outbox(), Device(torch), Wrappers(torch)
         self.loaders = Loaders(torch, reads=DUPLICATED in self.on)
@@ -55,26 +65,22 @@ class Checks:
         self.steps = 0
         self.stepped: set[int] = set()  # The optimizers that have had their turn in this step.
         self.stepping = 0  # The id of the frame of the outermost step under way.
+        self.nests = False  # Whether one step has run inside another.
+        self.counted: Callable[[], Any] = _nobody  # Gives the optimizer whose next step goes to `count_step`.
         self.current: Watch | None = None
         self.previous: Watch | None = None
-        self.losses: list[Any] = []  # Since the last step, or else those that led to it.
+        # Since the last step, or else those that led to it.
+        self.losses: collections.deque[Any] = collections.deque(maxlen=MAX_LOSSES)
         self.losses_used = False
-
-    def hear(self, event: Callable[..., None], *arguments: Any) -> None:
-        try:
-            if state.process.rank is not None:
-                event(self, *arguments)
-        except Exception as error:
-            self._end(CODES, error)
 
     def _run(self, code: str, action: Callable[..., None], *arguments: Any) -> None:
         if code in self.on:
             try:
                 action(*arguments)
             except Exception as error:
-                self._end([code], error)
+                self.end([code], error)
 
-    def _end(self, codes: Sequence[str], error: Exception) -> None:
+    def end(self, codes: Sequence[str], error: Exception) -> None:
         ended = [code for code in codes if code in self.on]
         self.on.difference_update(ended)
         if ended:
@@ -82,48 +88,51 @@ class Checks:
 
     # Events.
 
-    def wrapping(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+    def wrapping(self, arguments: Any, keywords: Any) -> None:
         if self.on:
             self.wrappers.wrapping(arguments[0], arguments[1], self.replicas.load_count)
             for watch in self.watches.values():
                 watch.arranged = None
 
-    def forward(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+    def forward(self, arguments: Any, keywords: Any) -> None:
         ddp = self.wrappers.ddps.get(id(arguments[0]))
-        if self.on and ddp is not None and self.torch.is_grad_enabled():
+        if self.on and ddp is not None and self.is_grad_enabled():
             ddp.forward(arguments[0])
-            self.loaders.forward((arguments[1:], keywords))
+            if self.loaders.fresh:
+                self.loaders.forward((arguments[1:], keywords))
 
-    def backward(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+    def backward(self, arguments: Any, caller: FrameType) -> None:
         # `autograd.grad` comes this way too, and so do the backward passes that checkpointing runs inside another.
-        if not self.on or caller.f_code.co_name != "backward" or self.torch._C._current_graph_task_id() != -1:
+        if not self.on or caller.f_code.co_name != "backward" or self.graph_task() != -1:
             return
         if self.losses_used:
-            self.losses, self.losses_used = [], False
+            self.losses_used = False
+            self.losses.clear()
         outputs, loss = arguments[0], None
-        if len(outputs) == 1 and (NOT_FINITE in self.on or self.loaders.fresh) and self.device.is_free():
-            loss = self.device.local(outputs[0])
+        if len(outputs) == 1 and (NOT_FINITE in self.on or self.loaders.fresh):
+            loss = self.device.scalar(outputs[0])
         if loss is not None:
-            # A copy: the script may all_reduce its loss in place, and a scalar may be a view of a large buffer.
-            loss = loss.clone() if not loss.dim() else loss.reshape(()).clone() if loss.numel() == 1 else None
-        if loss is not None:
-            self.losses = [*self.losses[-MAX_LOSSES:], loss]
-        self.loaders.backward(loss)
-        self._collect()
+            self.losses.append(loss)
+        if self.loaders.latest is None:
+            self.loaders.fresh = ()
+        else:
+            self.loaders.backward(loss)
+        if self.device.reads:
+            self._collect()
 
-    def loading(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+    def loading(self, arguments: Any, keywords: Any) -> None:
         if arguments:
             self._run(DIVERGED, self.replicas.loading, arguments[0])
             if id(arguments[0]) in self.watches:  # A job that goes back to a checkpoint repeats an epoch on purpose.
                 self.watches[id(arguments[0])].order.earlier.clear()
 
-    def scheduling(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+    def scheduling(self, arguments: Any, caller: FrameType) -> None:
         watch = self.watches.get(id(getattr(arguments[0], "optimizer", None)))
         if watch is not None and not watch.scheduled and caller.f_code.co_name != "_initial_step":
             watch.scheduled = True
             self._run(DIVERGED, self.replicas.scheduling, watch.run)
 
-    def scaling(self, arguments: Any, keywords: Any, caller: FrameType) -> None:
+    def scaling(self, arguments: Any, keywords: Any) -> None:
         scaler = arguments[0]
         if NOT_FINITE in self.on and scaler.is_enabled():
             scale = self.scales.get(id(scaler))
@@ -142,15 +151,16 @@ class Checks:
         if self.on:
             self.loaders.fetched(iterator, batch)
 
-    def exhausted(self, iterator: Any) -> None:
+    def exhausted(self, iterator: Any, _: None) -> None:
         if NOT_RESHUFFLED in self.on:
             self.loaders.exhausted(iterator)
 
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
         # An optimizer may wrap another. After an exception in a step, `stepping` is stale.
         if self.stepping and any(outer.f_code is frame.f_code for outer in stacks.chain(frame.f_back)):
+            self.nests = True
             return
-        self.stepping, self.current = id(frame), None
+        self.stepping, self.current, self.counted = id(frame), None, _nobody
         watch = self._watch(optimizer, frame)
         if watch is not None and not watch.run.advance():
             return
@@ -176,14 +186,42 @@ class Checks:
         watch, self.current, self.stepping = self.current, None, 0
         if watch is None or not self.on:
             return
+        self._note_step(watch)
+        self._examine(watch)
+        run = watch.run
+        if len(self.stepped) == 1 and not self.nests and run.engine is None and run.step + 1 < run.next:
+            self.counted = run.optimizer
+
+    def count_step(self, watch: Watch, _: None) -> None:
+        """Stands for `before_step` and `after_step` between two samples of a lone optimizer, as most steps are."""
+        run = watch.run
+        run.step += 1
+        self.steps += 1
+        if run.step + 1 == run.next:
+            self.counted = _nobody
+        self._note_step(watch)
+        if self.loaders.feeds or self.device.reads:
+            self._examine(watch)
+
+    def _note_step(self, watch: Watch) -> None:
+        self.losses_used = True
+        for loss in self.losses:
+            watch.weights.losses.append((watch.run.step, loss))
+        try:
+            for part in watch.reduced:
+                part.note_reduction()
+        except Exception as error:
+            watch.reduced = []
+            self.end([DIVERGED], error)
+
+    def _examine(self, watch: Watch) -> None:
         run, feeds = watch.run, self.loaders.stepped()
-        run.losses, self.losses_used = self.losses, True
         run.split_batches += sum(feed.epoch.splits for feed in feeds)
-        parameters = run.parameters() if watch.sampling else None
-        if parameters is not None and watch.arranged != list(map(id, parameters)):  # A closure has frozen some.
-            parameters = None
-        self._run(DIVERGED, self.replicas.after_step, run, parameters)
-        self._run(NOT_FINITE, watch.weights.after_step, parameters)
+        parameters, watch.sampling = run.parameters() if watch.sampling else None, False
+        if parameters and watch.arranged == list(map(id, parameters)):  # Unless a closure has frozen some.
+            self._run(DIVERGED, self.replicas.sample, run, parameters)
+            if run.reads_weights:
+                self._run(NOT_FINITE, watch.weights.sample, parameters)
         if feeds:
             self._run(NOT_RESHUFFLED, watch.order.after_step, feeds)
             if watch.duplicates.feeds is None or self.device.is_free():
@@ -218,7 +256,7 @@ class Checks:
         if watch is not None:
             self.ended.append(self.watches.pop(id(optimizer)))
         # An optimizer that steps inside the backward pass runs in autograd's threads.
-        if len(self.watches) + len(self.ended) >= MAX_RUNS or self.torch._C._current_graph_task_id() != -1:
+        if len(self.watches) + len(self.ended) >= MAX_RUNS or self.graph_task() != -1:
             return None
         inside = [
             each for each in stacks.chain(frame) if each.f_code.co_filename.endswith("deepspeed/runtime/engine.py")
@@ -232,4 +270,5 @@ class Checks:
         layout = self.wrappers.layout(watch.run, parameters)
         watch.duplicates.members, watch.duplicates.sharded = layout.data_parallel, layout.sharded
         self._run(DIVERGED, self.replicas.arrange, watch.run, parameters, layout)
+        watch.reduced = [part for part in self.replicas.parts.get(watch.run, ()) if part.kind == "wrapped"]
         self._run(NOT_FINITE, watch.weights.arrange, parameters, layout.names)

@@ -23,6 +23,7 @@ class Device:
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self.plain_types = (torch.Tensor, torch.nn.Parameter)
+        self.strided, self.dispatch_modes = torch.strided, torch._C._len_torch_dispatch_stack
         self.integers = {
             torch.float16: torch.int16,
             torch.bfloat16: torch.int16,
@@ -33,63 +34,72 @@ class Device:
 
     def is_free(self) -> bool:
         """Whether our operations would stay ours. A CUDA graph would record them, and a dispatch mode see them."""
-        if registry.captures or self.torch._C._len_torch_dispatch_stack():
+        if registry.captures or self.dispatch_modes():
             return False
         return not (self.torch.cuda.is_initialized() and self.torch.cuda.is_current_stream_capturing())
 
-    def local(self, tensor: Any) -> Any:
+    def scalar(self, tensor: Any) -> Any:
+        """A tensor of one element, kept safe from the script, which may all_reduce its loss in place."""
+        if type(tensor) is self.plain_types[0] and tensor.is_cpu and not (tensor.dim() or self.dispatch_modes()):
+            number = tensor.item()
+            return number if type(number) is float else None
+        tensor = self._readable(tensor) if self.is_free() else None
+        if tensor is None or tensor.numel() != 1:
+            return None
+        return (tensor.reshape(()) if tensor.dim() else tensor).clone()
+
+    def checksums(self, tensors: Sequence[Any]) -> list[Any]:
+        """The sum of each one's bits as integers. Unlike a sum of floats, it is the same in any order, on any chip."""
+        sums = []
+        for tensor in map(self._readable, tensors):
+            integer = tensor is not None and self.integers[tensor.dtype]
+            sums.append(tensor.view(integer).sum(dtype=integer) if integer else None)
+        return sums
+
+    def totals(self, tensors: Sequence[Any]) -> list[Any]:
+        """The sum of each one's values, which is not finite if one of them is not."""
+        half, wider = self.torch.float16, self.torch.float32
+        return [
+            None if tensor is None else tensor.sum(dtype=wider) if tensor.dtype is half else tensor.sum()
+            for tensor in map(self._readable, tensors)
+        ]
+
+    def _readable(self, tensor: Any) -> Any:
         """This rank's part of a tensor, detached; None unless it is dense, floating and on a CPU or a CUDA GPU."""
         if type(tensor) not in self.plain_types:
             tensor = tensor._local_tensor if type(tensor).__name__ == "DTensor" else None
             if type(tensor) not in self.plain_types:
                 return None
-        readable = tensor.dtype in self.integers and tensor.layout is self.torch.strided and not tensor.is_nested
-        return tensor.detach() if readable and (tensor.is_cpu or tensor.is_cuda) else None
-
-    def checksum(self, tensor: Any) -> Any:
-        """The sum of its bits as integers. Unlike a sum of floats, that is the same in any order and on any chip."""
-        tensor = self._bounded(tensor)
-        if tensor is None:
+        if tensor.dtype not in self.integers or tensor.layout is not self.strided or tensor.is_nested:
             return None
-        integer = self.integers[tensor.dtype]
-        return tensor.view(integer).sum(dtype=integer)
-
-    def total(self, tensor: Any) -> Any:
-        """The sum of its values, which is not finite if one of them is not."""
-        tensor = self._bounded(tensor)
-        if tensor is None:
-            return None
-        return tensor.sum(dtype=self.torch.float32 if tensor.dtype is self.torch.float16 else tensor.dtype)
-
-    def _bounded(self, tensor: Any) -> Any:
-        tensor = self.local(tensor)
         # A sharding library may have freed the memory behind a tensor that keeps its shape.
-        if tensor is None or not tensor.untyped_storage().nbytes():
+        if not (tensor.is_cpu or tensor.is_cuda) or not tensor.untyped_storage().nbytes():
             return None
-        if tensor.is_cpu and tensor.numel() > MAX_CPU_ELEMENTS and tensor.is_contiguous():
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        if tensor.numel() > MAX_CPU_ELEMENTS and tensor.is_cpu and tensor.is_contiguous():
             return tensor.view(-1)[:MAX_CPU_ELEMENTS]
         return tensor
 
     def read(self, columns: Sequence[Sequence[Any]], then: Callable[..., None]) -> None:
-        """Has a later `collect` call `then` with each column's scalar tensors as numbers. None stays None."""
-        alike: dict[tuple[Any, Any], list[tuple[int, int]]] = {}
-        for column, tensors in enumerate(columns):
-            for row, tensor in enumerate(tensors):
-                if tensor is not None:
-                    alike.setdefault((tensor.device, tensor.dtype), []).append((column, row))
+        """Has a later `collect` call `then` with each column's scalar tensors as numbers. Other items stay."""
+        numbers = [list(items) for items in columns]
+        alike: dict[tuple[Any, Any], list[tuple[list[Any], int]]] = {}
+        for column in numbers:
+            for row, item in enumerate(column):
+                if item is not None and type(item) is not float:
+                    alike.setdefault((item.device, item.dtype), []).append((column, row))
         copies, events = [], []
         for (device, _), cells in alike.items():
-            stacked = self.torch.stack([columns[column][row] for column, row in cells])
+            stacked = self.torch.stack([column[row] for column, row in cells])
             if stacked.is_cuda:
                 stacked = stacked.to("cpu", non_blocking=True)
                 events.append(self.torch.cuda.current_stream(device).record_event())
             copies.append((cells, stacked))
-        numbers: list[list[Any]] = [[None] * len(tensors) for tensors in columns]
 
         def deliver() -> None:
             for cells, copy in copies:
                 for (column, row), number in zip(cells, copy.tolist()):
-                    numbers[column][row] = number
+                    column[row] = number
             then(*numbers)
 
         self.reads.append((events, deliver))

@@ -34,7 +34,7 @@ class Weights:
         self.run, self.device, self.outbox = run, device, outbox
         self.names: Sequence[str] = ()
         self.excused: set[int] = set()  # Parameters that were never finite, such as a mask with -inf in it.
-        self.losses: collections.deque[tuple[int, Any]] = collections.deque(maxlen=MAX_LOSSES)
+        self.losses: collections.deque[tuple[int, Any]] = collections.deque(maxlen=MAX_LOSSES)  # With steps.
         self.seen_at = 0  # The step after which the weights were last read.
         self.told = False
 
@@ -45,14 +45,10 @@ class Weights:
         def excuse(totals: list[Any]) -> None:
             self.excused = {index for index, total in enumerate(totals) if _is_bad(total)}
 
-        self.device.read([[self.device.total(each) for each in spread(parameters)]], excuse)
+        self.device.read([self.device.totals(spread(parameters))], excuse)
 
-    def after_step(self, parameters: Sequence[Any] | None) -> None:
-        if self.told:
-            return
-        for loss in self.run.losses:
-            self.losses.append((self.run.step, loss))
-        if parameters:
+    def sample(self, parameters: Sequence[Any]) -> None:
+        if not self.told:
             self._sample(spread(parameters))
 
     def finish(self, scaled: bool) -> None:
@@ -72,6 +68,8 @@ class Weights:
         self.losses.clear()
 
         def judge(weights: list[Any], gradients: list[Any], values: list[Any]) -> None:
+            if weights and math.isfinite(sum(filter(None, weights))):
+                return
             spoilt = [index for index, total in enumerate(weights) if _is_bad(total) and index not in self.excused]
             bad_steps = {at for at, value in zip(steps, values) if _is_bad(value)}
             first = step + 1
@@ -95,8 +93,8 @@ class Weights:
             )
 
         # Between two distant samples, the gradients of the later one cannot show the cause.
-        gradients = [self.device.total(each.grad) for each in parameters] if step == after + 1 else []
-        self.device.read([[self.device.total(each) for each in parameters], gradients, losses], judge)
+        gradients = self.device.totals([each.grad for each in parameters]) if step == after + 1 else []
+        self.device.read([self.device.totals(parameters), gradients, losses], judge)
 
 
 class Scale:

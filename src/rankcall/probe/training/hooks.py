@@ -7,7 +7,8 @@ import sys
 from typing import Any, Callable
 
 from .. import state
-from .checks import Checks
+from .checks import CODES, Checks
+from .loaders import KEPT_INDICES
 from .traffic import Recorded
 
 Wrap = Callable[[Any], Any]
@@ -19,38 +20,50 @@ _inherited: list[Checks] = []
 
 def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callable[[Any], None], log: Recorded) -> None:
     """`replace` wraps an attribute of torch, and `hide` keeps torch.compile from taking up a code object."""
-    compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
+    compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
     if compiling is None:  # Before torch 2.3 a hook cannot tell that it is being traced.
         return
 
-    def current() -> Checks:
+    def hear(event: Callable[[Checks, Any, Any], None], subject: Any, detail: Any) -> None:
         global _checks
-        if _checks is None:
-            _checks = Checks(torch, log, hide)
-        return _checks
+        try:
+            if _checks is None and state.process.rank is not None:
+                _checks = Checks(torch, log, hide)
+            if _checks is not None:
+                event(_checks, subject, detail)
+        except Exception as error:
+            if _checks is not None:
+                _checks.end(CODES, error)
 
     # torch.compile traces into each of these. It must find nothing there, or it would guard on our counters.
+    # They run at every step, with cold caches, where each call of a Python function costs a microsecond or two.
 
     def before_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if not compiling():
-            current().hear(Checks.before_step, optimizer, sys._getframe(1))
+        if not compiling() and (_checks is None or _checks.counted() is not optimizer):
+            hear(Checks.before_step, optimizer, sys._getframe(1))
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if not compiling():
-            current().hear(Checks.after_step, optimizer, sys._getframe(1))
+        if compiling():
+            return
+        if _checks is not None and _checks.counted() is optimizer:
+            hear(Checks.count_step, _checks.previous, None)
+        else:
+            hear(Checks.after_step, optimizer, sys._getframe(1))
 
-    def before(event: Callable[..., None]) -> Wrap:
+    def before(event: Callable[..., None], wants_caller: bool = False) -> Wrap:
         def wrap(original: Any) -> Any:
             def wrapper(*arguments: Any, **keywords: Any) -> Any:
                 if not compiling():
-                    current().hear(event, arguments, keywords, sys._getframe(1))
+                    hear(event, arguments, sys._getframe(1) if wants_caller else keywords)
                 return original(*arguments, **keywords)
 
             return wrapper
 
         return wrap
 
-    def after(event: Callable[..., None]) -> Wrap:
+    def after(event: Callable[..., None], first: int = sys.maxsize) -> Wrap:
+        """`first` limits the event to the start of each pass."""
+
         def wrap(original: Any) -> Any:
             def wrapper(iterator: Any) -> Any:
                 if compiling():
@@ -58,9 +71,10 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
                 try:
                     item = original(iterator)
                 except StopIteration:
-                    current().hear(Checks.exhausted, iterator)
+                    hear(Checks.exhausted, iterator, None)
                     raise
-                current().hear(event, iterator, item)
+                if getattr(iterator, "_num_yielded", 0) < first:
+                    hear(event, iterator, item)
                 return item
 
             return wrapper
@@ -71,15 +85,15 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     optimizers, iterator = sys.modules["torch.optim.optimizer"], torch.utils.data.dataloader._BaseDataLoaderIter
     ddp = torch.nn.parallel.DistributedDataParallel
     # These return before the long work begins, so no frame of ours stands below a model's forward or backward pass.
-    replace(torch.autograd, "_make_grads", before(Checks.backward))
+    replace(torch.autograd, "_make_grads", before(Checks.backward, wants_caller=True))
     replace(ddp, "_pre_forward", before(Checks.forward))
     replace(ddp, "_ddp_init_helper", before(Checks.wrapping))
     replace(torch.nn.Module, "load_state_dict", before(Checks.loading))
     replace(torch.optim.Optimizer, "load_state_dict", before(Checks.loading))
-    replace(torch.optim.lr_scheduler.LRScheduler, "step", before(Checks.scheduling))
-    replace(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", before(Checks.scheduling))
+    replace(torch.optim.lr_scheduler.LRScheduler, "step", before(Checks.scheduling, wants_caller=True))
+    replace(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", before(Checks.scheduling, wants_caller=True))
     replace(torch.amp.GradScaler, "update", before(Checks.scaling))
-    replace(iterator, "_next_index", after(Checks.dealt))
+    replace(iterator, "_next_index", after(Checks.dealt, first=KEPT_INDICES))
     replace(iterator, "__next__", after(Checks.fetched))
     hide(before_step.__code__)
     hide(after_step.__code__)

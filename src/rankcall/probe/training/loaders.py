@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 from . import batches
 from .outbox import stack_of
@@ -13,6 +13,7 @@ from .outbox import stack_of
 READ_BATCHES = 12  # At the start of a pass; more where two rounds of the workers need it.
 MAX_READ = 256  # Batches in the life of a process.
 KEPT_INDICES = 64
+ENOUGH_TRAINED = 64  # Batches of a pass. The later ones teach the checks nothing new.
 
 
 class Epoch:
@@ -69,7 +70,8 @@ class Loaders:
         self.reads_left = MAX_READ if reads else 0
         self.epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
         self.latest: Epoch | None = None
-        self.fresh: list[batches.Batch] | None = []  # Since the last backward pass; None if one was not read.
+        self.learnt: tuple[Callable[[], Any], Any] = (lambda: None, None)  # A pass whose batches are only counted.
+        self.fresh: Sequence[batches.Batch] | None = ()  # Since the last backward pass; None if one was not read.
         self.inputs: set[tuple[int, ...]] = set()
         self.feeds: collections.deque[Feed] = collections.deque(maxlen=READ_BATCHES * 4)  # Since the last step.
 
@@ -93,10 +95,17 @@ class Loaders:
         self._epoch(iterator).exhausted = True
 
     def fetched(self, iterator: Any, batch: Any) -> None:
+        known, epoch = self.learnt
+        if known() is iterator and iterator._num_yielded > epoch.fetched:  # Else it has begun another pass.
+            epoch.fetched += 1
+            self.latest = self.fresh = None
+            return
         epoch = self._epoch(iterator)
         epoch.fetched += 1
         if not self.torch.is_grad_enabled():
             return
+        if epoch.trained >= ENOUGH_TRAINED + 2 * epoch.workers:
+            self.learnt = weakref.ref(iterator), epoch
         self.latest, epoch.stack = epoch, epoch.stack or stack_of()
         read = None
         if self.reads_left and epoch.compared and epoch.fetched <= max(READ_BATCHES, 2 * epoch.workers):
@@ -106,8 +115,7 @@ class Loaders:
         self.fresh = [*self.fresh, read] if read and self.fresh is not None else None
 
     def forward(self, inputs: Any) -> None:
-        if self.fresh:
-            self.inputs |= batches.shapes_in(self.torch, inputs)
+        self.inputs |= batches.shapes_in(self.torch, inputs)
 
     def backward(self, loss: Any) -> None:
         epoch, fresh = self.latest, self.fresh or ()
@@ -116,7 +124,7 @@ class Loaders:
             if len(self.feeds) != self.feeds.maxlen:
                 shapes = fresh[-1].shapes if fresh else frozenset()
                 self.feeds.append(Feed(epoch, tuple(each.checksum for each in fresh), shapes, self.inputs, loss))
-            self.latest, self.fresh, self.inputs = None, [], set()
+        self.latest, self.fresh, self.inputs = None, (), set()
 
     def stepped(self) -> list[Feed]:
         feeds = list(self.feeds)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import struct
 import sys
 import time
+import zlib
 from types import FrameType
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -16,6 +18,7 @@ from .traffic import Recorded, Traffic, traffic_since
 from .wrappers import Layout, Placement, Wrappers
 
 BUCKETS = 32  # Fingerprints in one sample. With more parameters than this, neighbours share one.
+_PRIME = 65521  # A fingerprint is the remainder of its checksums' sum, which changes with any one bit.
 MAX_PARTS = 32
 MAX_RATES = 8
 FEW = 64  # Elements. A collective on no more than this, and on less than the largest parameter, carries metrics.
@@ -89,10 +92,9 @@ class Replicas:
         for part in self.parts.get(run, ()):
             part.before_step(parameters)
 
-    def after_step(self, run: Run, parameters: Sequence[Any] | None) -> None:
-        """`parameters` is None unless the step is sampled."""
+    def sample(self, run: Run, parameters: Sequence[Any]) -> None:
         for part in self.parts.get(run, ()):
-            part.after_step(parameters)
+            part.sample(parameters)
 
     def finish(self) -> None:
         for parts in self.parts.values():
@@ -135,14 +137,11 @@ class Part:
         if self.ddp is not None and not self.ddp.promises_equal_weights():
             self.active = False
         if self.active:
-            self.checksums = [self.shared.device.checksum(parameters[index]) for index in self.indices]
+            self.checksums = self.shared.device.checksums([parameters[index] for index in self.indices])
 
-    def after_step(self, parameters: Sequence[Any] | None) -> None:
-        """The forward and backward passes may have run inside the step, in a closure."""
-        if self.active and self.kind == "wrapped":
-            self._note_reduction()
+    def sample(self, parameters: Sequence[Any]) -> None:
         checksums, self.checksums = self.checksums, []
-        if not (self.active and parameters and checksums):
+        if not (self.active and checksums):
             return
         own = [parameters[index] for index in self.indices]
         calls = self.shared.wrappers.calls(self.group, own[0])
@@ -154,17 +153,26 @@ class Part:
         facts["rates"] = [float(rate) for rate in rates if isinstance(rate, (int, float)) and abs(rate) < 1e300]
 
         def send(weights: list[Any], gradients: list[Any]) -> None:
-            prints = "".join(digest(bucket, 2) for bucket in _buckets(weights))
-            known = any(total is not None for total in gradients)
-            self.shared.outbox.put("print", weights=prints, gradients=digest(gradients, 4) if known else "", **facts)
+            sums = weights if len(weights) <= BUCKETS else [sum(filter(None, each)) for each in _buckets(weights)]
+            prints = struct.pack(f">{len(sums)}H", *[(each or 0) % _PRIME for each in sums]).hex()
+            known = [total for total in gradients if total is not None]
+            checksum = f"{zlib.crc32(struct.pack(f'>{len(known)}d', *known)):08x}" if known else ""
+            self.shared.outbox.put("print", weights=prints, gradients=checksum, **facts)
 
-        self.shared.device.read([checksums, [self.shared.device.total(each.grad) for each in own]], send)
+        gradients = [each.grad for each in own] if self.run.reads_gradients else []
+        self.shared.device.read([checksums, self.shared.device.totals(gradients)], send)
         if self.unreduced_from and self.run.next - self.unreduced_from > self.look_at:
             self.look_at_traffic(last=self.look_at >= (LONG_WAIT if self.patient else WAIT))
 
-    def _note_reduction(self) -> None:
-        ddp, step = self.ddp, self.run.step
-        assert ddp is not None
+    def note_reduction(self) -> None:
+        """After every step, since the forward and backward passes may have run inside it, in a closure."""
+        ddp = self.ddp
+        if ddp is None or not self.active:
+            return
+        if ddp.synced and ddp.forwards != self.forwards and not self.unreduced_from:
+            self.forwards, self.synced_forwards = ddp.forwards, ddp.synced_forwards
+            return
+        step = self.run.step
         unsynced = "no_sync" if ddp.synced_forwards == self.synced_forwards else "synced_early"
         why = "bypassed" if ddp.forwards == self.forwards else "" if ddp.synced else unsynced
         self.forwards, self.synced_forwards = ddp.forwards, ddp.synced_forwards

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from typing import Any, Callable
+from typing import Any
 
 from .outbox import stack_of
 
@@ -22,20 +22,19 @@ class Run:
 
     def __init__(self, optimizer: Any, engine: Any) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self.engine: Callable[[], Any] = weakref.ref(engine) if engine is not None else lambda: None  # DeepSpeed's.
+        self.engine = weakref.ref(engine) if engine is not None else None  # DeepSpeed's.
         self.engine_step = -1
         self.began_ns = time.time_ns()
         self.stack = stack_of()
         self.step = 0  # The step under way, or else the latest. The first is 1.
         self.next = 1
         self.sampled = False
-        self.losses: list[Any] = []  # Copies of those that led to this step.
         self.turns = 0  # Steps that came right after another optimizer's.
         self.split_batches = 0  # Batches that it has trained on from a sampler that splits the data between all ranks.
 
     def advance(self) -> bool:
         """Counts a step, unless it is the same one again: DeepSpeed calls `step` once for each group of parameters."""
-        engine = self.engine()
+        engine = self.engine and self.engine()
         if engine is not None:
             if engine.global_steps == self.engine_step:
                 return False
@@ -46,8 +45,18 @@ class Run:
             self.next = next_sample(self.step)
         return True
 
+    @property
+    def reads_weights(self) -> bool:
+        """Whether this sample looks for NaN in the weights. After the dense steps, every second one does."""
+        return self.step <= DENSE_STEPS or self.step // PERIOD % 2 == 0
+
+    @property
+    def reads_gradients(self) -> bool:
+        """Whether this sample takes the gradients' fingerprint."""
+        return self.step <= DENSE_STEPS or not self.reads_weights
+
     def parameters(self) -> list[Any]:
         """Those that are being trained."""
         groups = getattr(self.optimizer(), "param_groups", ())
-        trained = (parameter for group in groups for parameter in group["params"] if parameter.requires_grad)
+        trained = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
         return [parameter for parameter in trained if type(parameter).__name__ != "UninitializedParameter"]
