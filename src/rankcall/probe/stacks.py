@@ -85,6 +85,8 @@ def outline(stack: Sequence[tuple[str, int, str]], folder: str) -> list[dict[str
     if not own:
         return frames
     near = {*range(own[0] - 3, own[0]), *own[:2]}
+    # Where one library calls another, the inner one may be a callback that the user installed.
+    near.update(at for at in range(1, own[0]) if _owner(frames[at]["file"]) != _owner(frames[at - 1]["file"]))
     return [frame for depth, frame in enumerate(frames) if depth in near or frame["file"].endswith(_WAITS)]
 
 
