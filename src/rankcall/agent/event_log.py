@@ -25,7 +25,7 @@ from rankcall.record.folder import EVENTS
 from rankcall.wire.events import Began, Ended, Event, Heard, Lost, Record, Stopped
 from rankcall.wire.messages import Beat, Failing, Finished, Leaving, Notice, Profile, Training
 
-WRITE_EVERY = 1.0  # Seconds between writes while the job runs as usual. Any other event is written at once.
+WRITE_EVERY = 3.0  # Seconds between writes while the job runs as usual. Any other event is written at once.
 MAX_BACKLOG = 20_000  # Events. If the disk is this far behind, new ones are dropped.
 MAX_STANDING = 1024
 BATCH = 256  # Events in one write, which limits how far a segment can overshoot its size.

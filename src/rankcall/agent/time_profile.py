@@ -41,7 +41,7 @@ class TimeProfile:
     def __init__(self, redactor: Redactor) -> None:
         self._counts: Counter[tuple[int, TimeKind, Frame | None, int]] = Counter()
         self._redactor = redactor
-        self._with_source = functools.lru_cache(maxsize=MAX_PLACES)(self._read_source)
+        self._sources: dict[Frame, Frame] = {}
 
     def __bool__(self) -> bool:
         return bool(self._counts)
@@ -52,16 +52,25 @@ class TimeProfile:
             kind = "gc" if each.collecting else "waiting" if each.waiting else kind
             self._counts[rank, kind, frame, route] += each.samples
 
+    def has_new_lines(self) -> bool:
+        """Whether `take` would read source files. That may block, so it is then called in a thread."""
+        return any(frame and frame not in self._sources for _, _, frame, _ in self._counts)
+
     def take(self) -> list[TimeSpent]:
-        """The counts since the last call. It reads source files, which may block, so it is called in a thread."""
+        """The counts since the last call."""
         counts, self._counts = self._counts, Counter()
         return [
             TimeSpent(rank, kind, frame and self._with_source(frame), samples, route)
             for (rank, kind, frame, route), samples in list(counts.items())
         ]
 
-    def _read_source(self, frame: Frame) -> Frame:
-        return self._redactor.prepare(RankView(rank=0, host="", stack=[frame]), with_source=True).stack[0]
+    def _with_source(self, frame: Frame) -> Frame:
+        if frame not in self._sources:
+            view = self._redactor.prepare(RankView(rank=0, host="", stack=[frame]), with_source=True)
+            if len(self._sources) >= MAX_PLACES:
+                return view.stack[0]
+            self._sources[frame] = view.stack[0]
+        return self._sources[frame]
 
 
 @functools.lru_cache(maxsize=MAX_PLACES)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from rankcall.coordinator.actions import EVERYONE, MAIN, Send
 from rankcall.coordinator.roll_call import RollCallState
-from rankcall.coordinator.supervisor import TICK, Supervisor
+from rankcall.coordinator.supervisor import CALM_TICK, TICK, Supervisor
 from rankcall.model.rendezvous import NodeInfo
 from rankcall.wire import handshake, sockets
-from rankcall.wire.background import Tasks
+from rankcall.wire.background import Tasks, Timer
 from rankcall.wire.events import Record, discard
 from rankcall.wire.link import LARGEST_FIRST, Link, LocalLink
 from rankcall.wire.messages import Ask, Beat, Hello, Message, Rejoin
@@ -63,7 +63,7 @@ class Coordinator:
         )
         self._supervisor: Supervisor | None = None
         self._outsiders: set[int] = set()  # By node rank, once the plan is agreed.
-        self._tasks = Tasks()
+        self._tasks, self._calm = Tasks(), Timer()
         self._unidentified: dict[asyncio.Task[None], None] = {}
         self._numbers = itertools.count(MAIN + 1)
         self.link, own_end = LocalLink.pair()
@@ -150,6 +150,8 @@ class Coordinator:
                 now, place = time.monotonic(), self._places.get(link)
                 if place is not None and self._supervisor:
                     self._carry_out(self._supervisor.heard(place, message, now))
+                    if not self._supervisor.is_calm:
+                        self._calm.ring()
                 elif place is not None:
                     self._carry_out(self._roll.heard(place, message, now))
                 second, count = (now, 1) if now - second > 1 else (second, count + 1)
@@ -165,9 +167,11 @@ class Coordinator:
             now = time.monotonic()
             self._carry_out(self._supervisor.tick(now) if self._supervisor else self._roll.tick(now))
             if now >= beat_at:
-                beat_at = now + BEAT_EVERY
+                beat_at = now - now % BEAT_EVERY + BEAT_EVERY
                 self._carry_out([Send(EVERYONE, Beat())])
-            await asyncio.sleep(TICK)
+            await (
+                self._calm.sleep(CALM_TICK) if self._supervisor and self._supervisor.is_calm else asyncio.sleep(TICK)
+            )
 
     def _carry_out(self, sends: Iterable[Send]) -> None:
         for to, message in sends:

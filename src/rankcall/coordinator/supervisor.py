@@ -28,7 +28,8 @@ from rankcall.wire.messages import Evidence, Message, Notice, Over, Start, Stop,
 
 T = TypeVar("T")
 
-TICK = 0.1  # Seconds between two calls of `tick`.
+TICK = 0.1  # Seconds between two calls of `tick`,
+CALM_TICK = 0.5  # and while `is_calm`.
 SETTLE = 0.25  # After the first failure, so that ranks that fail alike are named together.
 SNAPSHOT_TIMEOUT = 2.5
 SIGNAL_TIMEOUT = 0.7  # For a snapshot before a signal is passed on, which it may delay by a second at most.
@@ -179,6 +180,13 @@ class Supervisor:
     def lost(self, node: int) -> None:
         self._record(Lost(self._now, node))
         self._liveness.lost(node)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether no rank waits and nothing is under way, so that no tick is urgent."""
+        attempt = self._attempt
+        ending = attempt.failed or attempt.signal or attempt.stop or attempt.finished or attempt.ready
+        return not (ending or self._pending or self._asking or self._liveness.absent or attempt.watchdog.has_waits)
 
     def tick(self, now: float) -> list[Send]:
         attempt, self._now = self._attempt, now

@@ -77,6 +77,10 @@ class Watchdog:
                 self._stalled.remove(report.rank)
                 self._freed_at = math.inf if self._stalled else now
 
+    @property
+    def has_waits(self) -> bool:
+        return bool(self._still.since)
+
     def wants_snapshot(self, now: float) -> bool:
         self._skip_suspension(now)
         self._asked_at = now

@@ -14,7 +14,7 @@ UNKNOWN_RANK = -1  # A log may not show which rank printed an error.
 
 
 class Progress(Struct, frozen=True, array_like=True):
-    """The cheap sign of progress that each rank gives several times a second."""
+    """The cheap sign of progress that each rank gives at least once a second."""
 
     rank: int
     moves: int = 0  # Grows whenever the rank has issued or finished a call.

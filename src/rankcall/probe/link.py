@@ -26,15 +26,15 @@ class Link:
         except OSError:
             self.close()
 
-    def send(self, kind: str, timeout: float = TIMEOUT, **fields: object) -> None:
-        """Sends a message. A progress report is dropped while an earlier message waits, so the outbox stays small."""
+    def send(self, kind: str, optional: bool = False, **fields: object) -> None:
+        """An `optional` message waits for nothing, and is dropped while an earlier one is still unsent."""
         if not self.open or not self.lock.acquire(timeout=TIMEOUT):
             return
         try:
-            if kind != "progress" or not self.outbox:
+            if not (optional and self.outbox):
                 # Half of a surrogate pair, as in the name of a file that is not UTF-8, is not valid in JSON.
                 self.outbox += _encode({"kind": kind, **fields}).encode("utf-8", "replace") + b"\n"
-            self._flush(time.monotonic() + timeout)
+            self._flush(time.monotonic() + (0 if optional else TIMEOUT))
         except OSError:
             self.open = False
         finally:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .abort import AbortHook
     from .recorder import Recorder
 
-QUIET_SAMPLES = 4  # While nothing changes, only one sample in so many is sent.
+QUIET_SAMPLES = 4  # While a rank keeps moving, or keeps still, it reports at one sample in so many.
 STALLED = 0.5  # Seconds without a move before the model is searched, which is too slow for a rank that runs.
 MAX_DUMPS = 12  # Kept of each process under --keep_dumps: the latest.
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
@@ -126,7 +126,8 @@ class Session:
             return
         try:
             self._check_accelerate()
-            self._send_samples(training.flush(self.failed))
+            if samples := training.flush(self.failed):
+                self._send("training", samples=samples)
             if not self.failed:
                 self._send("view", **{**self._view(at_exit=True), **self.exits.manner()}, leaving=True)
         finally:
@@ -159,27 +160,27 @@ class Session:
         # A script that blocks a signal in order to wait for it must not lose it to this thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _OWN_SIGNALS)
         self._send("thread", native=_thread.get_native_id(), main=self.process.main)
-        said: object = None
+        said, last = None, (self.moves, self.clock)
         sampler = TimeSampler(self.process.main)
         while self.link is not None and self.link.open and not self.over:
             asked = self.link.receive(sampler.due_in())
             try:
                 taken = sampler.take(wanted=bool(self.calls or training.steps()))
-                self._send_samples(training.take())
                 waiting = self._sample(taken)
-                news = (self.moves, waiting, self.clock)
+                moving, last = last != (self.moves, self.clock), (self.moves, self.clock)
+                news = (moving, waiting and not moving)  # A wait begins with the first sample that sees no move.
                 if news != said or self.samples % QUIET_SAMPLES == 0 or asked is not None:
                     said = news
-                    self._send_progress(waiting)
+                    self._send_progress(*news)
                 if asked is not None and not self.over:
                     self._send("view", answers=asked, **self._view(), cost=time.thread_time())
             except Exception as error:
                 self.complain(error)
 
-    def _send_progress(self, waiting: bool) -> None:
+    def _send_progress(self, moving: bool, waiting: bool) -> None:
         counts = {"moves": self.moves, "samples": self.samples, "waits": self.waits, "clock": self.clock, **self.counts}
-        seen, self.seen = self.seen, []
-        self._send("progress", timeout=0, waiting=waiting, cost=time.thread_time(), seen=seen, **counts)
+        self.seen, found = [], {"seen": self.seen, "training": training.take(), "cost": time.thread_time()}
+        self._send("progress", optional=not found["training"], moving=moving, waiting=waiting, **found, **counts)
         self._check_accelerate()
 
     def _sample(self, taken: tuple[object, ...] | None) -> bool:
@@ -293,10 +294,6 @@ class Session:
             waits = frames and stacks.position(frames[0])[0] and time.monotonic() - self.moved_at >= STALLED
             if self.failed or waits:
                 view["unused"] = model_state.unused_parameters()
-
-    def _send_samples(self, samples: list[dict[str, Any]]) -> None:
-        if samples:
-            self._send("training", samples=samples)
 
     def _tell(self, what: str, detail: str) -> None:
         if what not in self.told:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -33,6 +34,32 @@ def settle(future: "asyncio.Future[T]", value: T) -> None:
     """Gives a future its value, unless it has one."""
     if not future.done():
         future.set_result(value)
+
+
+def next_multiple(period: float) -> Coroutine[Any, Any, None]:
+    """Sleeps until the clock's next multiple of `period`, so that periodic tasks share one wake-up of the process."""
+    return asyncio.sleep(period - time.monotonic() % period)
+
+
+class Timer:
+    """A periodic sleep that news can cut short."""
+
+    def __init__(self) -> None:
+        self._asleep: asyncio.Future[None] | None = None
+
+    async def sleep(self, period: float) -> None:
+        """Ends at `next_multiple(period)`, or when it is rung."""
+        loop = asyncio.get_running_loop()
+        self._asleep = loop.create_future()
+        due = loop.call_later(period - time.monotonic() % period, self.ring)
+        try:
+            await self._asleep
+        finally:
+            due.cancel()
+
+    def ring(self) -> None:
+        if self._asleep:
+            settle(self._asleep, None)
 
 
 class Tasks:

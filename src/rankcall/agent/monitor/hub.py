@@ -27,6 +27,7 @@ from rankcall.model.finding import Finding
 from rankcall.model.ranks import Progress, RankView
 from rankcall.model.request import Options
 from rankcall.model.training import Sample
+from rankcall.wire.background import Timer, next_multiple
 
 BOOT = str(Path(__file__).parents[2] / "probe" / "boot")
 DUMPS = "dumps"  # The subfolder that --keep_dumps fills.
@@ -63,6 +64,7 @@ class ProbeHub:
         self._slots = self._registry.slots
         self._redactor = Redactor()
         self.profile = TimeProfile(self._redactor)
+        self.standstill = Timer()  # Rung when a rank no longer moves.
         self._snapshotter = Snapshotter(host, self._slots, self._files, self._redactor)
         self._server = ProbeServer(self._handle, self._snapshotter.heard)
         self._samples = SampleQueue(self._redactor.redact)
@@ -116,6 +118,7 @@ class ProbeHub:
         if slot := self._slots.get(rank):
             self._files.read_crash(slot)
             slot.ending = ending
+        self.standstill.ring()
         self._snapshotter.heard.set()
 
     def pids(self) -> dict[int, int]:
@@ -124,6 +127,10 @@ class ProbeHub:
 
     def progress(self) -> list[Progress]:
         return [slot.progress() for slot in self._slots.values()]
+
+    def is_moving(self) -> bool:
+        """Whether every rank keeps issuing calls or taking steps. Such ranks need little attention."""
+        return bool(self._slots) and all(slot.moving for slot in self._slots.values())
 
     def samples(self) -> list[Sample]:
         """What the training checks have sent since the last call."""
@@ -151,6 +158,7 @@ class ProbeHub:
                 if (message.moves, message.waiting) != (peer.progress.moves, peer.progress.waiting):
                     peer.changed_at = time.monotonic()
                 peer.progress, peer.cost = message, message.cost
+                self._samples.add(slot.rank, message.training if peer is slot.peer else ())
                 self.profile.add(slot.rank, message.seen if peer is slot.peer else ())
             case messages.Torch() if "torch" not in self._told:
                 self._told.add("torch")
@@ -169,6 +177,8 @@ class ProbeHub:
                 peer.last = message
                 if message.raised and peer.pid == slot.root:
                     asyncio.get_running_loop().call_later(PRINTING_TIME, self._raised, slot)
+        if peer is slot.peer and not slot.moving:
+            self.standstill.ring()
 
     def _raised(self, slot: Slot) -> None:
         if self._server.is_open and not slot.ending:
@@ -191,10 +201,13 @@ class ProbeHub:
     async def _keep_up(self) -> None:
         periods = 0
         while True:
-            await asyncio.sleep(UPKEEP_PERIOD)
+            await next_multiple(UPKEEP_PERIOD)
             periods += 1
             for slot in self._registry.live():
-                self._sample(slot)
+                if slot.moving:
+                    slot.usages.clear()
+                else:
+                    self._sample(slot)
             if periods % SWEEP_EVERY == 0 and self._server.is_open:
                 self._files.sweep(self.pids().values())
                 await self._check_loaded()

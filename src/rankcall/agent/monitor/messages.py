@@ -56,6 +56,7 @@ class Member(Message, frozen=True):
 
 class Progress(Message, frozen=True):
     moves: int = 0
+    moving: bool = False  # The latest sample saw a new call or step.
     waiting: bool = False
     samples: int = 0
     waits: int = 0
@@ -64,6 +65,7 @@ class Progress(Message, frozen=True):
     calls: int = 0
     clock: int = 0
     seen: Sequence[Seen] = ()
+    training: Sequence[Sample] = ()
 
 
 class Note(Message, frozen=True):
@@ -72,6 +74,8 @@ class Note(Message, frozen=True):
 
 
 class Training(Message, frozen=True):
+    """The last samples of the training checks. The others come with the progress reports."""
+
     samples: Sequence[Sample]
 
 

@@ -14,6 +14,7 @@ from rankcall.model.failures import Ending, Raised
 from rankcall.model.ranks import Activity, Helper, Progress, RankView
 
 SILENT = 2.0  # Seconds without a progress report after which a probe is taken to be kept from running.
+MOVING_FOR = 1.2  # Seconds within which the probe of a rank that moves reports again.
 EXIT_TIME = 2.8  # Seconds that a Python with torch may take from its exit handlers to its end.
 HOLDS_GIL = "It gives its other threads no turn: native code holds the GIL"
 
@@ -66,6 +67,12 @@ class Slot:
         return bool(self.peer and self.peer.open and self.peer.progress.waiting and not self.last and not self.ending)
 
     @property
+    def moving(self) -> bool:
+        if self.peer is None or not (self.peer.open and self.peer.progress.moving) or self.peer.last or self.ending:
+            return False
+        return time.monotonic() - self.peer.heard_at < MOVING_FOR
+
+    @property
     def silent(self) -> bool:
         return not (self.peer and self.peer.open) or time.monotonic() - self.peer.heard_at >= SILENT
 
@@ -115,6 +122,8 @@ class Slot:
 
     def activity(self) -> Activity:
         latest = None if self.ending else self.sample(time.monotonic())
+        if latest and self.moving and not latest.stopped:
+            return "working"
         return processes.activity(self.usages[0] if self.usages else None, latest) if latest else "unknown"
 
     def is_wedged(self) -> bool:

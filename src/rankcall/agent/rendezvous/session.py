@@ -27,13 +27,13 @@ from rankcall.model.status import JobStatus
 from rankcall.model.training import Sample
 from rankcall.preflight.exchange import Answer, Entry
 from rankcall.wire import messages
-from rankcall.wire.background import Tasks, first_of, in_thread, settle
+from rankcall.wire.background import Tasks, Timer, first_of, in_thread, next_multiple, settle
 from rankcall.wire.messages import Message, Parcel, Stop
 
 log = logging.getLogger(__name__)
 
 BEAT_EVERY = 0.25
-IDLE_BEAT_EVERY = 1.0
+SLOW_BEAT_EVERY = 1.0  # While there are no ranks, or all of them move.
 ANSWER_TIMEOUT = 10.0  # Beyond a round's own timeout, for a main node that is behind or busy.
 PROFILE_EVERY = 1.0
 MEASURE_EVERY = 5.0
@@ -44,10 +44,13 @@ class Watched(Protocol):
     """The ranks of the current attempt."""
 
     profile: TimeProfile
+    standstill: Timer
 
     def pids(self) -> Mapping[int, int]: ...
 
     def progress(self) -> Sequence[Progress]: ...
+
+    def is_moving(self) -> bool: ...
 
     def samples(self) -> Sequence[Sample]: ...
 
@@ -206,24 +209,28 @@ class Session:
             progress = self.watched.progress() if self.watched else ()
             self._meter.hear(progress)
             self.send(messages.Beat(self.attempt, progress, self._meter.idleness))
-            await asyncio.sleep(BEAT_EVERY if self.watched else IDLE_BEAT_EVERY)
+            if self.watched and self.watched.is_moving():
+                await self.watched.standstill.sleep(SLOW_BEAT_EVERY)
+            else:
+                await next_multiple(BEAT_EVERY if self.watched else SLOW_BEAT_EVERY)
 
     async def _time_idleness(self) -> None:
         while True:
-            await asyncio.sleep(idle_meter.PERIOD)
+            await next_multiple(idle_meter.PERIOD)
             if self._meter.is_due() and self.watched:
                 await in_thread(partial(self._meter.sample, self.watched.pids(), time.monotonic()))
 
     async def _send_profiles(self) -> None:
         while True:
-            await asyncio.sleep(PROFILE_EVERY)
-            if self.watched and self.watched.profile:
-                self.send(messages.Profile(self.attempt, await in_thread(self.watched.profile.take)))
+            await next_multiple(PROFILE_EVERY)
+            if self.watched and (profile := self.watched.profile):
+                spent = await in_thread(profile.take) if profile.has_new_lines() else profile.take()
+                self.send(messages.Profile(self.attempt, spent))
 
     async def _measure(self) -> None:
         while True:
             self.send(messages.Status(look=False))
-            await asyncio.sleep(MEASURE_EVERY)
+            await next_multiple(MEASURE_EVERY)
 
     def _stand_in(self) -> Supervisor:
         return Supervisor(

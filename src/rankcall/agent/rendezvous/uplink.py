@@ -10,8 +10,8 @@ from rankcall.agent.rendezvous import connect
 from rankcall.agent.rendezvous.join import Membership
 from rankcall.coordinator.actions import EVERYONE, MAIN, Send
 from rankcall.coordinator.liveness import OWN_PAUSE, SILENT_AFTER
-from rankcall.coordinator.supervisor import TICK, Supervisor
-from rankcall.wire.background import Tasks
+from rankcall.coordinator.supervisor import CALM_TICK, TICK, Supervisor
+from rankcall.wire.background import Tasks, Timer
 from rankcall.wire.link import Link
 from rankcall.wire.messages import Failing, Finished, Leaving, Message, Ready, Rejoin
 
@@ -29,7 +29,7 @@ class Uplink:
         self._heard = time.monotonic()
         self._stand_in: Supervisor | None = None
         self._standing: dict[type, Message] = {}  # What any supervisor that takes over must be told.
-        self._tasks = Tasks()
+        self._tasks, self._timer = Tasks(), Timer()
         self._tasks.start(self._listen(membership.link))
         if membership.node != MAIN:
             self._tasks.start(self._keep_watch())
@@ -56,12 +56,13 @@ class Uplink:
         link.close()
         if self._link is link:
             self._link = None
+            self._timer.ring()
 
     async def _keep_watch(self) -> None:
         redialling: asyncio.Task[None] | None = None
         while True:
             before = time.monotonic()
-            await asyncio.sleep(TICK)
+            await self._timer.sleep(TICK if self._stand_in or not self._link else CALM_TICK)
             now = time.monotonic()
             if now - before > OWN_PAUSE:
                 self._heard = now
