@@ -34,21 +34,24 @@ def watchdog(tmp_path_factory):
     return path
 
 
-def abort(folder, watchdog, reason):
+def abort(folder, watchdog, reason, state="scheduled"):
     """Rank 0 waits for rank 1, which sleeps, and is then aborted."""
     source = f"""
         import ctypes
         player = Player("survives-oom", "stalled", RANK, WORLD).join().issue()
         if RANK == 0:
             time.sleep(1)
+            player.entries[-1]["state"] = "{state}"
             ctypes.CDLL("{watchdog}").fail({(TERMINATED + reason).encode()!r})
         player.stand()
     """
     return run(folder, source, recorded=True).cause
 
 
-def test_after_a_timeout_the_rank_that_was_waited_for_is_blamed(tmp_path, watchdog):
-    cause = abort(tmp_path, watchdog, "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)")
+@pytest.mark.parametrize("state", ["scheduled", "completed"])  # The abort may complete the stuck call.
+def test_after_a_timeout_the_rank_that_was_waited_for_is_blamed(tmp_path, watchdog, state):
+    reason = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
+    cause = abort(tmp_path, watchdog, reason, state)
     assert (cause.code, list(cause.ranks)) == ("rank-stuck", [1]), cause
 
 

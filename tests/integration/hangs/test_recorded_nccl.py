@@ -11,7 +11,7 @@ from support.hangs import playback, rig
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
 RECORDED = {path.name.partition(".")[0] for path in playback.RECORDINGS.glob("*.xz")}
 CAPTURES = {"graphs": ".capture(1)", "mismatch-after-graph": ".capture(0)"}  # With so many collectives.
-CRASHED = {"objects-out-of-step"}  # Its mismatch ends in exceptions, which are not recorded.
+CRASHED = {"objects-out-of-step"}  # Its mismatch ends in exceptions.
 HANGS = sorted(name for name in RECORDED - CRASHED if BY_NAME[name].error in (MISMATCH, "rank-left-early"))
 HEALTHY = sorted(name for name in RECORDED if BY_NAME[name].job.startswith("healthy"))
 
@@ -40,6 +40,18 @@ def test_a_recorded_mismatch_is_proven_with_its_ranks_and_lines(tmp_path, name):
     outcome = play(tmp_path, name, until=lambda outcome: outcome.findings, notice_after=30)
     assert outcome.cause and outcome.cause.certainty == "proven", (outcome.findings, outcome.log)
     check(BY_NAME[name], outcome.cause)
+
+
+def test_a_recorded_mismatch_that_ends_in_an_absurd_allocation_is_named(tmp_path):
+    """The other ranks read rank 1's floats as a size, and raised this in the call in which it still stands."""
+    change = """if RANK != 1:
+    *outer, (file, line, name) = Player("objects-out-of-step", "stalled", 1, WORLD).stack
+    error = type("OutOfMemoryError", (RuntimeError,), {"__module__": "torch"})
+    message = "CUDA out of memory. Tried to allocate more than 1EB memory."
+    player.issue().raise_at([*outer, (file, line + 2, name)], error(message))
+else:
+    player.issue().stand()"""
+    check(BY_NAME["objects-out-of-step"], play(tmp_path, "objects-out-of-step", change=change).cause)
 
 
 @pytest.mark.fires("rank-left-early")
@@ -133,8 +145,9 @@ os._exit(0)
 """
 
 
-def test_entries_are_never_read_during_a_capture(tmp_path):
-    outcome = play(tmp_path, "counters-meet", change=READS.format("torch.cuda.CUDAGraph().capture_begin()"))
+@pytest.mark.parametrize("graph", ["cuda.CUDAGraph", "accelerator.Graph"])
+def test_entries_are_never_read_during_a_capture(tmp_path, graph):
+    outcome = play(tmp_path, "counters-meet", change=READS.format(f"torch.{graph}().capture_begin()"))
     assert [line.split()[1] for line in outcome.log.splitlines()] == ["0", "0"]
 
 

@@ -76,14 +76,19 @@ class Player:
         torch.recording = self.recorder
         return self
 
-    def stand(self):
+    def raise_at(self, stack, error):
+        """For a rank whose log has a traceback. `stack` has files, lines and names, the outermost first."""
+        self.stalled, self.stack = True, stack
+        self.stand(error)
+
+    def stand(self, error=None):
         """Stays at the recorded line for good: asleep where the job sleeps, and else spinning, as CUDA does."""
         if not self.stalled:
             sys.exit(0)
         upcoming = self.whole_run.get("entries", [])[len(self.entries) :]
         group = self.groups[upcoming[0]["process_group"][0]] if upcoming else None
-        body = "while 1: sleep(0.02); sum(range(spin))"
-        scope = {"sleep": time.sleep, "spin": 0 if self.stack[-1][2] == "late" else 200_000}
+        body = "raise error" if error else "while 1: sleep(0.02); sum(range(spin))"
+        scope = {"error": error, "sleep": time.sleep, "spin": 0 if self.stack[-1][2] == "late" else 200_000}
         for file, line, name in reversed(self.stack):
             exec(compile("\n" * (line - 2) + f"def function(group):\n {body}", file, "exec"), scope)
             function = scope["function"]

@@ -189,7 +189,7 @@ class Checks:
         self._note_step(watch)
         self._examine(watch)
         run = watch.run
-        if len(self.stepped) == 1 and not self.nests and run.engine is None and run.step + 1 < run.next:
+        if len(self.stepped) == 1 and not self.nests and run.engine() is None and run.step + 1 < run.next:
             self.counted = run.optimizer
 
     def count_step(self, watch: Watch, _: None) -> None:

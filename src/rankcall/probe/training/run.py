@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 from .outbox import stack_of
 
@@ -22,7 +22,7 @@ class Run:
 
     def __init__(self, optimizer: Any, engine: Any) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self.engine = weakref.ref(engine) if engine is not None else None  # DeepSpeed's.
+        self.engine: Callable[[], Any] = weakref.ref(engine) if engine is not None else lambda: None  # DeepSpeed's.
         self.engine_step = -1
         self.began_ns = time.time_ns()
         self.stack = stack_of()
@@ -34,7 +34,7 @@ class Run:
 
     def advance(self) -> bool:
         """Counts a step, unless it is the same one again: DeepSpeed calls `step` once for each group of parameters."""
-        engine = self.engine and self.engine()
+        engine = self.engine()
         if engine is not None:
             if engine.global_steps == self.engine_step:
                 return False

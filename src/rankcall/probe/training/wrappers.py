@@ -108,7 +108,7 @@ class Wrappers:
     def layout(self, run: Run, parameters: Sequence[Any]) -> Layout:
         names, placed = script.global_names(self.torch), {}
         named = self.torch.nn.Module.named_parameters  # A model's own may have another signature, or a filter.
-        wanted, engine, fsdp = set(map(id, parameters)), run.engine and run.engine(), _fsdp_modules()
+        wanted, engine, fsdp = set(map(id, parameters)), run.engine(), _fsdp_modules()
         dist = self.torch.distributed
         joined = dist.is_initialized() and not registry.foreign
         data_parallel: tuple[int, ...] = ()

@@ -25,10 +25,19 @@ class CUDAGraph:
         pass
 
 
+class Graph:
+    def capture_begin(self):
+        pass
+
+    def capture_end(self):
+        pass
+
+
 def set_num_threads(count):
     pass
 
 
+accelerator = SimpleNamespace(Graph=Graph)
 cuda = SimpleNamespace(CUDAGraph=CUDAGraph)
 _C = SimpleNamespace(_distributed_c10d=SimpleNamespace(_dump_nccl_trace=_dump_nccl_trace))
 __all__ = ["distributed"]
