@@ -35,7 +35,6 @@ RDMA = (
 )
 TRY_THE_LINKS = "Run `rankcall test` with the job's flags on every node: it tries each link and GPU pair."
 CHECK_THE_NODES = "Run `rankcall check` with the job's flags on every node: it checks their settings, hosts and paths."
-OPEN_THE_PORTS = f"Allow all TCP ports between the nodes. {CHECK_THE_NODES}"
 NO_P2P = f"{TRY_THE_LINKS} NCCL_P2P_DISABLE=1 gets round a broken pair, more slowly."
 
 

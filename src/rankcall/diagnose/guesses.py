@@ -4,14 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from rankcall.diagnose.candidates import Candidate
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
-
-Candidate = tuple[Code, str]
-
-STUCK = (Code.RANK_STUCK, "a rank waited for data, a lock or a file system, and never made the call")
-MISMATCH = (Code.COLLECTIVE_MISMATCH, "the ranks took different branches, or their batches differ in number or shape")
-LEFT = (Code.RANK_LEFT_EARLY, "a rank ran out of data, or stopped by itself")
 
 
 def proven(code: Code, summary: str, *evidence: object, fix: str, nodes: Sequence[str] = ()) -> Finding:
@@ -23,12 +18,19 @@ def proven(code: Code, summary: str, *evidence: object, fix: str, nodes: Sequenc
 def likely(
     code: Code, summary: str, *evidence: object, causes: Sequence[Candidate], fix: str, nodes: Sequence[str] = ()
 ) -> Finding:
-    """For what the evidence cannot decide. `fix` should hold the command that does."""
-    return guessed(proven(code, summary, *evidence, fix=fix, nodes=nodes), causes)
+    """For what the evidence cannot decide. The first cause's fix leads, and `fix` adds the command that decides."""
+    first = causes[0].fix if causes else ""
+    return guessed(proven(code, summary, *evidence, fix=f"{first} {fix}".strip(), nodes=nodes), causes)
 
 
-def guessed(found: Finding, causes: Sequence[Candidate] = ()) -> Finding:
-    """The finding as a guess. `causes` are the candidates, the likeliest first."""
-    listed = [f"{number}. {cause}: {why}" for number, (cause, why) in enumerate(causes, 1)]
+def guessed(found: Finding, causes: Sequence[Candidate] = (), fixed: int = 1) -> Finding:
+    """The finding as a guess. `causes` are the candidates, the likeliest first.
+
+    The finding's own fix is for the first `fixed` of them. Each of the rest is listed with its fix.
+    """
+    listed = [
+        f"{number}. {code}: {why}" + (f".\nFix: {fix}" if fix and number > fixed else "")
+        for number, (code, why, fix) in enumerate(causes, 1)
+    ]
     heading = ["Likely causes, in order:"] if listed else []
     return structs.replace(found, certainty=Certainty.LIKELY).noting(*heading, *listed)

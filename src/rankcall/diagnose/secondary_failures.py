@@ -2,7 +2,6 @@
 
 import re
 
-from rankcall.model.failures import Raised
 from rankcall.model.ranks import RankView
 
 # Gloo (tcp/pair.cc), torch's store (c10d/Utils.hpp) and NCCL (misc/socket.cc) on losing a peer.
@@ -29,14 +28,18 @@ _RAISED_IN_CPP = re.compile(
     r"\bDist(?:Backend|Network|Store)?Error\b|gloo/(?:transport|common)/|\b(?:ProcessGroup\w+|TCPStore)\.cpp|\[c10d\]"
     r"|\bNCCL (?:error|communicator|WARN|operation)|\bnccl[A-Z]\w+Error\b|WorkNCCL\(|Gloo connectFullMesh"
     r"|ProcessGroupNCCL's watchdog|watchdog thread terminated|Application timeout caused pair closure"
-    r"|failed to pass monitoredBarrier"
+    r"|failed to pass monitoredBarrier|in store based barrier|retrieving ncclUniqueId|The client socket has"
+    # The store before torch 2.2. Python's own sockets raise a kind of OSError.
+    r"|^RuntimeError: (?:Socket Timeout|Connection reset by peer|Broken pipe)$",
+    re.MULTILINE,
 )
 
 
-def said(view: RankView) -> str:
-    """All that a rank said as it failed."""
+def said(view: RankView, with_causes: bool = True) -> str:
+    """All that a rank said as it failed, with or without the exceptions that its own was raised from."""
     reason = [view.abort.reason] if view.abort and view.abort.reason else []
-    return "\n".join([*_lines(view.raised), *view.last_words, *reason])
+    raised = [str(view.raised), *(view.raised.causes if with_causes else ())] if view.raised else []
+    return "\n".join([*raised, *view.last_words, *reason])
 
 
 def has_failed(view: RankView) -> bool:
@@ -70,7 +73,3 @@ def raised_by_torch_distributed(view: RankView) -> bool:
 
 def _torch_said(pattern: re.Pattern[str], view: RankView) -> bool:
     return bool(pattern.search(said(view))) and raised_by_torch_distributed(view)
-
-
-def _lines(raised: Raised | None) -> list[str]:
-    return [str(raised), *raised.causes] if raised else []

@@ -27,9 +27,11 @@ class Kind(Enum):
 
     # Signs of life
     PROGRESS = auto()
+    LOOP_BEGUN = auto()
     FINISHED = auto()
     HOST = auto()
     MENTION = auto()
+    LAST_OUTPUT = auto()  # What the program printed just before its launcher's word of a failure.
     # Launchers
     OWN_VERDICT = auto()
     RUN_START = auto()
@@ -50,6 +52,7 @@ class Kind(Enum):
     RENDEZVOUS_LOST = auto()
     SSH_FAILED = auto()
     BAD_SETTING = auto()
+    NO_PROGRAM = auto()
     # Schedulers, shells and the kernel
     TASK_ENDED = auto()
     CANCELLED = auto()
@@ -90,13 +93,18 @@ class Kind(Enum):
     WORK = auto()
     WORK_COUNTS = auto()
     WATCHDOG_STUCK = auto()
+    WORK_FAILED = auto()  # The watchdog's other lines, which an excerpt may hold without the one that names the call.
     RANKS_ABSENT = auto()
     # The host
     LAST_WORDS = auto()
     GPU_FAULT = auto()
     EXTENSION_WANTED = auto()
     EXTENSION_MOVED = auto()
+    # Training libraries
+    JOINING = auto()
+    JOINED = auto()
     CHORE = auto()
+    SHARDED = auto()
 
 
 class Place(Struct, frozen=True):
@@ -140,18 +148,24 @@ class Match(Struct, frozen=True):
 
 
 class Trace(Struct, frozen=True):
-    """A stack in a log. `bare` is an exception's last line without its traceback, as a paste leaves it."""
+    """A stack in a log. `bare` is an exception's last line without its traceback, as a paste leaves it.
 
-    kind: Literal["traceback", "bare", "fatal", "collective"]
+    `dump` is the main thread of a process that lives on, as py-spy shows it.
+    """
+
+    kind: Literal["traceback", "bare", "fatal", "collective", "dump"]
     place: Place
     stack: Sequence[Frame] = ()
     raised: Raised | None = None
     start: int = 0  # The line of its heading. `place` is that of its exception, if it has one.
+    ends_program: bool = False  # A wrapper of the main function printed it, and then exited.
 
     @property
     def reaches_entry(self) -> bool:
         """An exception that nothing caught has the program's entry as its outermost frame."""
-        return bool(self.stack) and self.stack[-1].function in ("<module>", "_run_module_as_main")
+        return self.ends_program or any(
+            frame.function in ("<module>", "_run_module_as_main") for frame in self.stack[-1:]
+        )
 
     @property
     def is_ctrl_c(self) -> bool:

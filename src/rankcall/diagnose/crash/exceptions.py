@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from rankcall.diagnose import fixes, remedies
+from rankcall.diagnose.candidates import ALTERED, ONE_RANK_CALL, SAME_GPU
 from rankcall.diagnose.crash import wording
-from rankcall.diagnose.guesses import MISMATCH, likely, proven
+from rankcall.diagnose.guesses import likely, proven
 from rankcall.diagnose.remedies import Remedy
 from rankcall.diagnose.secondary_failures import said
 from rankcall.model.codes import Code
@@ -73,7 +74,7 @@ def own_failure(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
         summary = "`prepare` got different models on different ranks"
         found = proven(Code.MODEL_MISMATCH, summary, *first.raised.message.splitlines(), fix=fixes.SAME_MODEL)
         return _blaming_nobody(found, views, snapshot)
-    advice = remedies.for_error(said(first), views, snapshot)
+    advice = remedies.for_error(views, snapshot)
     if advice and advice.remedy in _REPORTED_LATE:
         doubt = "The kernel was started earlier: the error only came to light here, so this line may be innocent."
         found = proven(Code.RANK_CRASHED, f"{who} {_REPORTED_LATE[advice.remedy]}", *wording.quoted(first), fix="")
@@ -99,8 +100,8 @@ def garbage(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
         f"{wording.who(views)} received garbage from a collective",
         *wording.quoted(views[0])[:1],
         "Nothing shows that the ranks were out of step.",
-        causes=[(Code.DATA_CORRUPTED, "a link or a GPU pair alters data"), MISMATCH],
-        fix="Run `rankcall test` with the same flags: it verifies every payload and names a bad link or GPU pair.",
+        causes=[ALTERED, ONE_RANK_CALL, SAME_GPU],
+        fix="",
     )
     return _blaming_nobody(found, views, snapshot)
 

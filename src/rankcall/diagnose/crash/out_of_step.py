@@ -6,10 +6,21 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
-from rankcall.diagnose import fixes, remedies
+from rankcall.diagnose import remedies
+from rankcall.diagnose.candidates import (
+    ALTERED,
+    ONE_RANK_CALL,
+    OTHER_PATH,
+    P2P,
+    PREPARING,
+    SAME_GPU,
+    UNEVEN_STEPS,
+    Candidate,
+)
 from rankcall.diagnose.crash import wording
-from rankcall.diagnose.guesses import MISMATCH, STUCK, likely, proven
+from rankcall.diagnose.guesses import likely, proven
 from rankcall.diagnose.locations import locations
+from rankcall.diagnose.remedies import Remedy
 from rankcall.diagnose.secondary_failures import is_bystander, is_timeout, said
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -18,6 +29,9 @@ from rankcall.model.ranks import UNKNOWN_RANK, JobSnapshot, RankView
 
 Sides = Sequence[tuple[str, Sequence[int]]]  # Each call with the ranks that made it, the largest side first.
 
+VARIABLES_DIFFER = Candidate(
+    Code.ENV_MISMATCH, "an NCCL_ variable differs between the nodes", "Set each alike on every node."
+)
 _SAME_CALLS = "Have every rank make the same collective calls in the same order, with tensors of one shape."
 # TORCH_DISTRIBUTED_DEBUG=DETAIL (ProcessGroupWrapper.cpp), and the checks of ZeRO-3 (runtime/zero/utils.py).
 _COMPARED = re.compile(
@@ -28,7 +42,7 @@ _FINGERPRINT = re.compile(
     r"Rank (\d{1,6}) is running (?:inconsistent )?collective: CollectiveFingerPrint\((.{0,600}?)(?=, but Rank|$)", re.M
 )
 _TRUNCATED = re.compile(r"message truncated : receiving|collective mismatch error")  # NCCL's socket and IB transports.
-_IMPOSSIBLE_COUNT = re.compile(r"DDP expects same model.{0,100}? (?:-\d+|\d{7,}) params.{0,100}")
+_IMPOSSIBLE_COUNT = re.compile(r"DDP expects same model.{0,100}? (?:-\d+|0|\d{7,}) params.{0,100}")
 _C10D = "torch/distributed/distributed_c10d.py"
 _BACKWARD = "backward"
 
@@ -61,23 +75,21 @@ def reported(failed: Sequence[RankView], snapshot: JobSnapshot) -> Finding | Non
 
 def sizes_clash(*evidence: object) -> Finding:
     causes = [
-        (Code.COLLECTIVE_MISMATCH, "the ranks passed tensors of different sizes, or called different collectives"),
-        (Code.ENV_MISMATCH, "NCCL_PROTO, NCCL_ALGO or NCCL_BUFFSIZE differs between the nodes"),
+        Candidate(Code.COLLECTIVE_MISMATCH, "the ranks' tensors or calls differ", _SAME_CALLS),
+        VARIABLES_DIFFER,
     ]
     summary = "a rank received more data than it expected"
-    return likely(Code.COLLECTIVE_MISMATCH, summary, *evidence, causes=causes, fix=_SAME_CALLS)
+    return likely(Code.COLLECTIVE_MISMATCH, summary, *evidence, causes=causes, fix="")
 
 
 def impossible_count(failed: Sequence[RankView]) -> Finding | None:
-    """DDP gathers each rank's number of parameter tensors. No model has millions, so such a count is garbage."""
+    """DDP gathers each rank's number of parameter tensors. No model has millions, and DDP accepts none that has 0."""
     if not (found := next(filter(None, (_IMPOSSIBLE_COUNT.search(said(view)) for view in failed)), None)):
         return None
-    causes = [
-        (Code.COLLECTIVE_MISMATCH, "one rank was in another collective, and its data was read as the count"),
-        (Code.DATA_CORRUPTED, "the data was changed on its way, as with PCI ACS or the IOMMU"),
-    ]
-    summary = "DDP received a number of parameters that no model has"
-    return likely(Code.CAUSE_UNKNOWN, summary, found[0], causes=causes, fix=fixes.TRY_THE_LINKS)
+    # A gather that was aborted at its timeout leaves its zeros in place.
+    causes = [P2P, PREPARING, SAME_GPU] if " 0 params" in found[0] else [ONE_RANK_CALL, ALTERED, SAME_GPU]
+    summary = "DDP received a number of parameters that no model has, so the exchange of the numbers had failed"
+    return likely(Code.CAUSE_UNKNOWN, summary, found[0], causes=causes, fix="")
 
 
 def loader_timed_out(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None:
@@ -87,8 +99,7 @@ def loader_timed_out(views: Sequence[RankView], snapshot: JobSnapshot) -> Findin
         Code.RANK_STUCK,
         f"{wording.who(views)} got no batch from the loader's workers in time",
         *wording.quoted(views[0]),
-        fix="Try `num_workers=0`, which shows the line that waits. Slow storage stalls workers, and so does a lock "
-        "that was held when they were forked.",
+        fix=Remedy.NO_WORKERS.value,
     )
     return wording.blaming(found, views, snapshot)
 
@@ -108,8 +119,8 @@ def stood_apart(snapshot: JobSnapshot) -> Finding | None:
         Code.COLLECTIVE_MISMATCH,
         " while ".join(f"{words.ranks(ranks)} waited in {call}" for call, ranks in reversed(sides[:3])),
         *wording.quoted(next(filter(is_timeout, views)))[:1],
-        causes=[MISMATCH, STUCK],
-        fix=_SAME_CALLS,
+        causes=[ONE_RANK_CALL, UNEVEN_STEPS, OTHER_PATH],
+        fix="",
     )
     return _between(found, sides, views, snapshot)
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from rankcall.diagnose import fixes
+from rankcall.diagnose.candidates import FIREWALL, NODE_LOST, PEER_DIED, RDMA, TRANSLATED, WRONG_INTERFACE, Candidate
+from rankcall.diagnose.fixes import CHECK_THE_NODES as CHECK
 from rankcall.diagnose.guesses import likely, proven
 from rankcall.diagnose.secondary_failures import said
 from rankcall.model.backends import GLOO, NCCL
@@ -32,9 +34,11 @@ RDMA_COMPLETION = (
 )
 RETRIES_EXCEEDED, FLUSHED = "12", "5"  # ibv_wc_status, from rdma-core's verbs.h.
 
-BLOCKED = (Code.DATA_PATH_BLOCKED, "a firewall lets the main port through, but not the ports that the kernel picks")
-_WRONG = (Code.WRONG_INTERFACE, "the address is on an interface that the other nodes cannot reach")
-_TRANSLATED = (Code.ADDRESS_TRANSLATED, "the nodes reach each other only through NAT or a container's bridge")
+FABRIC = Candidate(
+    Code.RDMA_FAULT,
+    "a link, an adapter or a switch failed, or congestion outlasted NCCL_IB_TIMEOUT",
+    "Check the ports of both nodes with `ibstat`, and raise NCCL_IB_TIMEOUT to 22.",
+)
 _LOOPBACK = re.compile(r"127\.|::1$")
 _LINK_LOCAL = re.compile(r"169\.254\.|fe80:")
 _PRIVATE = re.compile(r"10\.|192\.168\.|172\.(?:1[6-9]|2\d|3[01])\.")
@@ -59,22 +63,20 @@ def cause(bystanders: Sequence[RankView], snapshot: JobSnapshot) -> Finding | No
 
 def gloo_cannot_connect(address: str, local: str, several_nodes: bool, *evidence: object) -> Finding:
     """A rank at the address `local` failed to dial `address`. Either may be unknown."""
-    fix = fixes.choose_interface(GLOO.interface_variable)
+    wrong = WRONG_INTERFACE._replace(fix=fixes.choose_interface(GLOO.interface_variable))
     if _LOOPBACK.match(address):
         summary = f"Gloo told the other nodes to dial {address}, which is each host's own address"
         why = "Gloo takes GLOO_SOCKET_IFNAME or, without it, whatever the host's name resolves to."
         if several_nodes:
-            return proven(Code.WRONG_INTERFACE, summary, *evidence, why, fix=fix)
-        causes = [_WRONG, (Code.RANK_CRASHED, "if the job has one node only, the rank that listened there had died")]
-        return likely(Code.WRONG_INTERFACE, summary, *evidence, why, causes=causes, fix=fix)
+            return proven(Code.WRONG_INTERFACE, summary, *evidence, why, fix=wrong.fix)
+        died = PEER_DIED._replace(why="if the job has one node only, the rank that listened there had died")
+        return likely(Code.WRONG_INTERFACE, summary, *evidence, why, causes=[wrong, died], fix="")
     summary = f"the ranks met, but Gloo could not connect them{f' at {address}' if address else ''}"
     own = address and address == local and several_nodes
     if own or address.startswith(_DOCKER_DEFAULT) or _LINK_LOCAL.match(address):
         note = own and "That is the dialling host's own address too, as with Docker's bridge on every host."
-        fix = f"{fix} {fixes.CHECK_THE_NODES}"
-        return likely(Code.WRONG_INTERFACE, summary, *evidence, note, causes=[_WRONG, _TRANSLATED], fix=fix)
-    causes = [BLOCKED, _WRONG, _TRANSLATED]
-    return likely(Code.DATA_PATH_BLOCKED, summary, *evidence, causes=causes, fix=fixes.OPEN_THE_PORTS)
+        return likely(Code.WRONG_INTERFACE, summary, *evidence, note, causes=[wrong, TRANSLATED], fix=CHECK)
+    return likely(Code.DATA_PATH_BLOCKED, summary, *evidence, causes=[FIREWALL, wrong, TRANSLATED], fix=CHECK)
 
 
 def nccl_cannot_connect(
@@ -82,21 +84,18 @@ def nccl_cannot_connect(
 ) -> Finding:
     """`why` is the system's error. `main` is the main node's address, and `chosen` are those that NCCL took."""
     summary = f"the ranks met on the main port, but NCCL could not connect{f' to {address}' if address else ''}"
-    choose = fixes.choose_interface(NCCL.interface_variable)
+    wrong = WRONG_INTERFACE._replace(fix=fixes.choose_interface(NCCL.interface_variable))
     if _LOOPBACK.match(address) and several_nodes:
-        return proven(Code.WRONG_INTERFACE, summary, *evidence, fix=choose)
-    if address.startswith(_DOCKER_DEFAULT) or (main and _PRIVATE.match(address) and not _PRIVATE.match(main)):
-        fix = f"{fixes.ONE_NETWORK} {fixes.CHECK_THE_NODES}"
-        return likely(Code.ADDRESS_TRANSLATED, summary, *evidence, causes=[_TRANSLATED, _WRONG, BLOCKED], fix=fix)
+        return proven(Code.WRONG_INTERFACE, summary, *evidence, fix=wrong.fix)
     # No netmask is known, so addresses that differ in their first 16 bits are taken to be on different networks.
     networks = {tuple(text.split(".")[:2]) for text in [main, *chosen, address] if IPV4.match(text)}
-    if len(networks) > 1 or _LINK_LOCAL.match(address):
-        fix = f"{choose} {fixes.CHECK_THE_NODES}"
-        return likely(Code.WRONG_INTERFACE, summary, *evidence, causes=[_WRONG, BLOCKED], fix=fix)
-    causes = [BLOCKED, _WRONG]
-    if "refused" in why or "abort" in why:
-        causes.append((Code.RANK_CRASHED, "the rank that listened there had died: read its output"))
-    return likely(Code.DATA_PATH_BLOCKED, summary, *evidence, causes=causes, fix=fixes.OPEN_THE_PORTS)
+    if address.startswith(_DOCKER_DEFAULT) or (main and _PRIVATE.match(address) and not _PRIVATE.match(main)):
+        causes = [TRANSLATED, wrong, FIREWALL]
+    elif len(networks) > 1 or _LINK_LOCAL.match(address):
+        causes = [wrong, FIREWALL]
+    else:
+        causes = [FIREWALL, wrong, *([PEER_DIED] if "refused" in why or "abort" in why else [])]
+    return likely(causes[0].code, summary, *evidence, causes=causes, fix=CHECK)
 
 
 def rdma_failed(host: str, peer: str, status: str, first: bool, *evidence: object) -> Finding:
@@ -105,9 +104,6 @@ def rdma_failed(host: str, peer: str, status: str, first: bool, *evidence: objec
     if first:
         meaning = status == RETRIES_EXCEEDED and "Status 12: no packet was answered, though the set-up over TCP worked."
         return proven(Code.RDMA_FAULT, f"the first RDMA transfer{where} failed", *evidence, meaning, fix=fixes.RDMA)
-    causes = [
-        (Code.RDMA_FAULT, "a link, an adapter or a switch failed, or congestion outlasted NCCL_IB_TIMEOUT"),
-        (Code.NODE_LOST, "the peer died: read its output"),
-    ]
+    causes = [FABRIC, RDMA, NODE_LOST]
     summary = f"an RDMA transfer{where} failed"
     return likely(Code.RDMA_FAULT, summary, *evidence, causes=causes, fix=fixes.TRY_THE_LINKS)

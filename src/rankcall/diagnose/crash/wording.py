@@ -32,7 +32,7 @@ def blaming(finding: Finding, views: Sequence[RankView], snapshot: JobSnapshot) 
 
 
 def headline(raised: Raised) -> str:
-    first = str(raised).strip().partition("\n")[0].rstrip(": ")
+    first = f"{raised.type}: {raised.message.strip()}".partition("\n")[0].rstrip(": ")
     return first if len(first) <= LONGEST_HEADLINE else f"{first[:LONGEST_HEADLINE].rpartition(' ')[0]} ..."
 
 

@@ -1,6 +1,6 @@
 """The fix for this very fault, for live jobs and logs alike.
 
-`table` has each remedy's text. `errors` has the signs in an error, and `hangs` those in stacks and calls.
+`table` has each remedy's text. `errors` chooses one from the messages in `signs`, and `hangs` from stacks and calls.
 """
 
 from rankcall.diagnose.remedies.errors import for_error

@@ -20,6 +20,13 @@ _TYPOGRAPHY = str.maketrans({"\xa0": " ", "“": '"', "”": '"', "‘": "'", "�
 _GLUED = re.compile(
     r"(?<=[^\s:])(?=\[rank\d{1,6}\]:)|(?<=[st]\])(?=\[[IWE]|[IWE]\d{4} |Traceback )|(?<=last\):)(?=Traceback |  File )"
 )
+# A web form puts spaces in place of a pasted traceback's line breaks.
+_FRAME = re.compile(r' File "[^"]{1,1000}", line \d')
+_RUN_TOGETHER = re.compile(
+    r'(?<!\]:) (?=File "|Traceback \(most|\[rank\d|[\w.]{1,120}(?:Error|Exception): '
+    r"|[IWE]\d{4} |(?:WARNING|ERROR):torch)"
+)
+_BROKEN_WATCHDOG = re.compile(r"(operation timeout:) ?\n {0,8}(WorkNCCL\(.*)")  # People break that long line there.
 _LEADING = re.compile(r"(?: {0,5}\d{1,6}: |\[pod/\S{1,510}\] |[a-z\d][\w.-]{0,252}: )")
 _PADDED = re.compile(r" *: ")  # The rest of a `name      : value` row.
 _FRESH = re.compile(
@@ -31,13 +38,16 @@ _FRESH = re.compile(
 
 def printed_lines(text: str, first: int, *, unwrap: bool) -> Iterator[tuple[int, str]]:
     """Each line with its number in the file, where `text` begins at line `first`."""
-    lines = _NOISE.sub("", text).replace("\r\n", "\n").split("\n" if "\n" in text else "\r")
+    text = _BROKEN_WATCHDOG.sub(r"\1 \2\n", _NOISE.sub("", text).replace("\r\n", "\n"))
+    lines = text.split("\n" if "\n" in text else "\r")
     if not text.isascii():
         lines = [line if line.isascii() else line.translate(_TYPOGRAPHY) for line in lines]
     if not lines[-1]:
         lines.pop()
     for offset, line in _unwrapped(lines) if unwrap else enumerate(lines):
-        if "\r" in line or (("]" in line[12:] or "last):" in line) and _GLUED.search(line)):
+        if 'File "' in line[40:] and len(_FRAME.findall(line, 0, LONGEST)) > 2 and "\\n" not in line:
+            yield from ((first + offset, part) for part in _RUN_TOGETHER.split(_bounded(line)))
+        elif "\r" in line or (("]" in line[12:] or "last):" in line) and _GLUED.search(line)):
             yield from ((first + offset, part) for part in _parts(line))
         else:
             yield first + offset, _bounded(line)

@@ -7,7 +7,7 @@ alone. So an anchor must be rare in ordinary output. Every repetition is bounded
 import re
 from dataclasses import dataclass
 
-from rankcall.diagnose.crash import host_causes, transport
+from rankcall.diagnose.crash import host_signs, transport
 from rankcall.diagnose.host.xids import XIDS
 from rankcall.logs.model import SETTINGS, Kind
 
@@ -99,7 +99,18 @@ _LAUNCHERS = [
         r"|Job violates|[Ii]nvalid(?! job id))"),
     row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments|error: the following arguments are required",
         r"^(?:\S{1,200}|accelerate<...>): error: (?:argument |unrecognized arguments|the following arguments)"),
-    row(Kind.RUN_START, "Setting OMP_NUM_THREADS environment variable for each|WORLD INFO DICT"),
+    row(Kind.RUN_START, "Setting OMP_NUM_THREADS environment variable for each|WORLD INFO DICT"
+        "|The following values were not passed to `accelerate launch`"),
+    row(Kind.RUN_START, "nohup: ignoring input", r"^(?P<anew>nohup): ignoring input"),
+    # Open MPI and Cray's PALS. PALS also lists the ranks that it has stopped with SIGTERM.
+    row(Kind.WORKER_FAILED, "noticed that process rank",
+        r"noticed that process rank (?P<rank><N>) with PID <...> on signal (?P<signal><N>)"),
+    row(Kind.WORKER_FAILED, " died from signal | exited with code ",
+        r"\brank (?P<rank><N>) (?:died from signal (?!15)(?P<signal><N>)|exited with code (?!0|143)(?P<status><N>))"),
+    row(Kind.COMMAND_FAILED, "detected that one or more processes exited with non-zero status"),
+    # bash, and slurmstepd for srun's command
+    row(Kind.NO_PROGRAM, ": command not found|execve(): ",
+        r"(?P<program>torchrun|accelerate|deepspeed|python3?|mpirun|srun): (?:command not found|No such file)"),
 ]
 
 _SCHEDULERS = [
@@ -107,15 +118,20 @@ _SCHEDULERS = [
         r"srun: error: (?P<host><HOST>): tasks? (?P<tasks>[\d,-]{1,200}): "
         r"(?:Exited with exit code (?P<status><N>)|(?P<how>[A-Za-z ]{1,40}))"),
     row(Kind.CANCELLED, " CANCELLED AT ",
-        r"\*\*\* (?P<what>JOB|STEP) <WORD> ON (?P<host><HOST>) CANCELLED AT <WORD>(?: DUE TO (?P<why>[A-Z ]{1,40}))?"),
+        r"\*\*\* (?P<what>JOB|STEP) <WORD> ON (?P<host><HOST>) CANCELLED AT <WORD>"
+        r"(?: DUE TO (?P<why>[A-Z ]{1,40}))?"),
+    row(Kind.CANCELLED, "PBS: job killed: walltime|TERM_RUNLIMIT: |TERM_OWNER: |TERM_PREEMPT: ",
+        r"(?P<scheduler>PBS): job killed: (?P<why>walltime)|TERM_(?P<why2>RUNLIMIT|OWNER|PREEMPT): job killed"),
+    row(Kind.OOM_KILL, "PBS: job killed: |TERM_MEMLIMIT: ", r"PBS: job killed: v?mem |TERM_MEMLIMIT: job killed"),
     row(Kind.NODE_FAILED, "Node failure on", r"Node failure on (?P<host>[\w.,\[\]-]{1,253})"),
     row(Kind.NODE_FAILED, "DUE TO NODE FAILURE"),
     row(Kind.OOM_KILL, "oom-kill event|oom_kill event", r"Detected <N> oom[-_]kill event"),
     row(Kind.OOM_KILL, ": Out Of Memory", r"srun: error: (?P<host><HOST>): tasks? <WORD> Out Of Memory"),
     row(Kind.OOM_KILL, "OOMKilled|Exceeded job memory limit", r"\bOOMKilled\b(?!\"?: false)|Exceeded job memory limit"),
     row(Kind.KERNEL_KILL, "ut of memory: Kill", r"ut of memory: Kill(?:ed)? process (?P<pid><N>)"),
-    row(Kind.SHELL_SAW_SIGNAL, "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction",
-        r"(?:^|: line <N>: +<N> )(?P<how>Killed|Segmentation fault|Bus error|Aborted|Illegal instruction)"
+    row(Kind.SHELL_SAW_SIGNAL, "Killed|Segmentation fault|Bus error|Aborted|Illegal instruction|Floating point exc",
+        r"(?:^|: line <N>: +<N> )(?P<how>Killed|Segmentation fault|Bus error|Aborted|Illegal instruction"
+        r"|Floating point exception)"
         r"(?:$| +\(core dumped\)|  )"
         r"(?: {0,40}(?:\w{1,60}=\S{0,200} ){0,20}(?:nohup |\S{0,200}/)?"
         r"(?P<launcher>torchrun|accelerate|deepspeed|python[\d.]{0,5} -m torch\.distributed\.\w{1,9}) )?"),
@@ -134,6 +150,9 @@ _STORE = [
         r"client socket has <...> \((?P<address>.{0,253}?), (?P<port><N>)\)"),
     row(Kind.DIAL_FAILED, "while trying to connect to ",
         r"client socket has <...> connect to (?P<address><HOST>):(?P<port><N>)"),
+    # Some releases print garbage for the address in this line.
+    row(Kind.DIAL_FAILED, "(errno: 110 - |(errno: 113 - ",
+        r"client socket has failed to connect to <WORD> \(errno: 11[03]"),
     row(Kind.DIAL_FAILED, "connect() timed out.", r"connect\(\) timed out\.(?: Original timeout|$)"),
     row(Kind.CLIENTS_MISSING, "waiting for clients", r"waiting for clients\. (?P<joined><N>)/(?P<wanted><N>) clients"),
     row(Kind.KEYS_MISSING, "wait timeout after", r"wait timeout after <N>ms, keys: (?P<keys>.{0,300})"),
@@ -142,8 +161,8 @@ _STORE = [
         r"Waiting in store based barrier<...>world_size=(?P<wanted><N>), "
         r"(?:worker_count|num_workers_joined)=(?P<joined><N>)"),
     row(Kind.BARRIER_SHORT, "Timed out initializing process group in store based barrier",
-        r"store based barrier on rank:? (?P<rank><N>)<...>world_size=(?P<wanted><N>), "
-        r"(?:worker_count|num_workers_joined)=(?P<joined><N>)"),
+        r"store based barrier on rank:? (?P<rank><N>)(?:, for key: store_based_barrier_key:(?P<group><N>))?"
+        r"<...>world_size=(?P<wanted><N>), (?:worker_count|num_workers_joined)=(?P<joined><N>)"),
 ]
 
 # ProcessGroupGloo.cpp and gloo/transport/tcp
@@ -189,13 +208,18 @@ _NCCL = [
 # ProcessGroupNCCL.cpp from 1.10 on, and monitored_barrier
 _CHECKS = [
     row(Kind.WORK, "WorkNCCL(",
-        r"(?:\[Rank (?P<rank><N>)\] )?(?P<what>Watchdog caught collective operation timeout|Collective|Work):? "
-        r"WorkNCCL\((?:SeqNum=(?P<seq><N>), )?OpType=(?P<op>\w{1,40}),"
+        r"(?:\[Rank (?P<rank><N>)\] )?(?P<what>(?:Watchdog c|C)aught collective operation timeout|Collective|Work):? "
+        r"WorkNCCL\((?:SeqNum=(?P<seq><N>), |\.\.\., )?OpType=(?P<op>\w{1,40}),"
         r"(?: NumelIn=(?P<inputs><N>), NumelOut=(?P<outputs><N>),)?(?:<...>Timeout\(ms\)=(?P<ms><N>))?"),
     row(Kind.WORK_COUNTS, "ast enqueued ",
         r"\[PG (?P<named>ID <N> PG GUID )?(?P<group>\w{1,64})<...>Rank (?P<rank><N>)\] <...>"
         r"(?:(?:at (?:NCCL )?work|sequence id): (?P<seq><N>)<...>)?[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued><INT>)"
         r"(?:, last completed (?:NCCL )?work: (?P<completed><INT>))?"),
+    row(Kind.WORK_FAILED, "aught collective operation timeout|Some NCCL operations have failed or timed out"
+        "|we are taking the entire process down|Timeout at NCCL work|Exception raised from checkTimeout"
+        "|(either an error or timeout) detected by watchdog|failure detected by watchdog at work"
+        "|dump signal due to a collective timeout|dump signal from another rank|NCCL communicator was aborted"
+        "|RuntimeError: Operation timed out!"),
     row(Kind.WATCHDOG_STUCK, "watchdog got stuck for|Heartbeat monitor timed out!"),
     row(Kind.RANKS_ABSENT, "failed to pass monitoredBarrier",
         r"Ranks? (?P<ranks>\d[\d, ]{0,400}) failed to pass monitoredBarrier"),
@@ -210,20 +234,31 @@ _REST = [
     row(Kind.LAST_WORDS, "watchdog thread terminated with exception",
         r"(?:Rank (?P<rank><N>)\] )?(?:NCCL|Process group) watchdog thread terminated with exception"),
     row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
-        "|terminate called after throwing|Exception in aoti_torch: "),
+        "|terminate called after throwing|terminate called without an active exception|Exception in aoti_torch: "),
+    row(Kind.LAST_WORDS, "], thread: [", r"block: \[[\d,]{1,40}\], thread: \[[\d,]{1,40}\] Assertion"),
+    row(Kind.LAST_WORDS, ": can't open file '|: No module named |: Error while finding module specification",
+        r"^\S{0,400}python[\w.]{0,9}: (?:can't open file|No module named|Error while finding module)"),
     row(Kind.LAST_WORDS, "NCCL WARN ",
-        r"NCCL WARN (?:Error while creating shared memory|Error: failed to extend|Call to (?:posix_fallocate|ibv_reg_mr"
-        r"|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc|Failed to bind NVLink"
-        rf"|Bootstrap : no socket interface found|{host_causes.P2P_REFUSED})"),
+        r"NCCL WARN (?:Error while \w{1,9} (?:to )?shared memory|Error: failed to extend|Call to (?:posix_fallocate"
+        r"|ibv_reg_mr|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc"
+        rf"|Failed to bind NVLink|Bootstrap : no socket interface found|{host_signs.P2P_REFUSED})"),
     row(Kind.GPU_FAULT, "NVRM: Xid", rf"NVRM: Xid \(<WORD>\): (?P<xid>{_FAULT_XIDS}),"),
     # torch/utils/cpp_extension.py prints the first line, takes the build lock, and only then prints another.
     row(Kind.EXTENSION_WANTED, "as PyTorch extensions root", r"Using (?P<folder>.{1,400}?) as PyTorch extensions root"),
     row(Kind.EXTENSION_MOVED, "Loading extension module|Building extension module|Emitting ninja build file"
         "|No modifications detected for re-loaded"),
     # What Transformers, Accelerate and DeepSpeed print as they begin work that may hold up the other ranks.
-    row(Kind.CHORE, "Saving model checkpoint|Saving current state to|***** Running Evaluation"
-        "|***** Running Prediction"),
-    row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"),
+    row(Kind.CHORE, "***** Running Evaluation|***** Running Prediction"),
+    row(Kind.CHORE, "Saving model checkpoint|Saving current state to|Saving DeepSpeed Model|Saving FSDP model"
+        "|is about to be saved!|saving checkpoint at iteration", r"(?P<save>[Ss]aving |is about to be saved!)"),
+    # Lightning, before and after its ranks meet.
+    row(Kind.JOINING, ", MEMBER: ", r"GLOBAL_RANK: (?P<rank><N>), MEMBER: <N>/(?P<wanted><N>)"),
+    row(Kind.JOINED, "processes registered. Starting|- CUDA_VISIBLE_DEVICES: [|Initializing TorchBackend in DeepSpeed"),
+    # ZeRO-3 and FSDP, which gather each module's weights as it runs.
+    row(Kind.SHARDED, "ZeRO stage 3 optimizer|Detected DeepSpeed ZeRO-3|Parameter Offload: Total persistent"
+        "|Invalidate trace cache|pytorch allocator cache flushes|Distributed environment: FSDP|DistributedType.FSDP"),
+    row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"
+        "|[after training is done]"),
 ]
 # fmt: on
 
@@ -231,8 +266,8 @@ PATTERNS = [*_LAUNCHERS, *_SCHEDULERS, *_STORE, *_GLOO, *_NCCL, *_CHECKS, *_REST
 
 # These have no anchor: they are looked for near the start and the end of a log, where every line is read.
 PROGRESS = re.compile(
-    r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|(?![^|]{0,200}\| *0/)"
-    r"(?:[^|]{0,200}\| *[\d.kMG]{1,12}/[\d.kMG]{1,12} \[(?P<elapsed>[\d:]{4,9}))?"
+    r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|"
+    r"(?:[^|]{0,200}\| *(?P<done>[\d.kMG]{1,12})/(?P<total>[\d.kMG]{1,12}) \[(?P<elapsed>[\d:]{4,9}))?"
     r"|^(?P<label2>[^|:]{1,80}): \d{1,12} ?[a-z]{1,12} \[(?P<elapsed2>[\d:]{4,9}), "  # A bar with no known total.
     r"|(?<!job )(?i:(?:\b(?:step|iter|iteration|epoch|loss)|_loss)\b)[\"' :=\[]{1,6}\d"
 )

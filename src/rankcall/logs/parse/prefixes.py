@@ -22,13 +22,16 @@ _PREFIX = re.compile(
     r"|\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{4,5}) (?:std(?:out|err) [FP] )?"  # kubectl --timestamps, CRI
     r"|std(?:out|err):(?: |$)"  # accelerate test
     r"|>(?: |$)"  # A quotation in mail or Markdown
+    r"|`{1,3}(?=\[|Traceback )"
     r"| {1,8}(?=\[rank\d|\[pod/|[IWE]\d{4} )"  # An indented paste
 )
 _PDSH = re.compile(rf"(?P<host>[a-z\d][\w.-]{{0,252}}):(?: |$)(?P<message>{MESSAGE_START})?")
+_BEFORE_RANK = re.compile(r".{1,120}?\s(?=\[rank\d{1,6}\]:)")  # Whatever a log collector puts there.
 _ADDRESS = re.compile(r"[\d.]{7,15}")
 _PROGRAMS = {"srun", "slurmstepd", "sbatch", "salloc", "wandb", "nohup", "error", "warning", "ssh", "bash"}
 _HEADING = "Traceback (most recent call last):"
-_NO_PREFIX = re.compile(r".*Original |\s*(?:traceback : )?")
+_NO_PREFIX = re.compile(r".*Original |\s*(?:traceback : )?|[IVW]\d{4} .*|.*\b(?:WARNING|DEBUG)\b.*")
+_STAMPED_FRAME = re.compile(r'(\[?\d{4}-\d\d-\d\d.{1,100}?)  File "')
 _SECTION = re.compile(r"==> (.{1,300}) <==$")  # What head and tail print between files.
 _LOGGER_PID = re.compile(r"[IWE]\d{4} [\d:.]{8,15} +(\d{1,9}) |[\w.-]{1,253}:(\d{1,9}):\d+ \[")
 _STREAM = re.compile(r"(?:[._-]?(?:std)?(?:out|err))?(?:\.(?:log|txt))?(?:\.gz)?$")
@@ -64,16 +67,21 @@ class Prefixes:
                 found["host"] = prefix["host"]
                 line = line[len(prefix["host"]) + 2 :]
                 continue
-            else:
+            elif "rank" in found or "[rank" not in line or not (prefix := _BEFORE_RANK.match(line)):
                 break
             line = line[prefix.end() :]
         line = self._without_custom(line)
         return self._place(number, found, line), line
 
     def _without_custom(self, line: str) -> str:
-        """Any other prefix shows itself in front of a traceback's heading, and is then known by its shape."""
+        """Any other prefix shows itself in front of a traceback's heading or frame, and is then known by its shape.
+
+        A traceback that a logger prints as a warning or less ended nothing, and is left with its prefix.
+        """
         prefix = line.removesuffix(_HEADING) if line.endswith(_HEADING) else ""
-        if 0 < len(prefix) <= 120 and prefix[-1] in " ]:|" and not _NO_PREFIX.fullmatch(prefix):
+        if not self._custom and '  File "' in line and (frame := _STAMPED_FRAME.match(line)):
+            prefix = frame[1]
+        if 0 < len(prefix) <= 120 and prefix[-1] in " \t]:|" and not _NO_PREFIX.fullmatch(prefix):
             self._custom = re.compile(r"\d{1,20}".join(map(re.escape, re.split(r"\d+", prefix))))
         found = self._custom.match(line) if self._custom else None
         return line[found.end() :] if found else line

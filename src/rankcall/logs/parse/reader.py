@@ -4,7 +4,8 @@ Every line near a file's start and end is read. In between, where a long job pri
 multi-string search finds the lines that hold an anchor, and only those and the lines after them are read.
 """
 
-from collections import Counter, defaultdict
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -21,8 +22,21 @@ AFTER_STACK = 16 * 1024  # Characters read after the start of a stack in the mid
 FLOOD = 4 * 1024 * 1024  # Characters that one anchor may have read in the middles of files.
 MAX_OF_A_KIND = 20_000
 REPEATS = 4  # Of one message from one rank, the first and the last three are kept.
+LAST_OUTPUT = 3  # Lines that are kept of what came before a launcher's word of a failure.
 QUOTED = 400  # Characters of a line that are kept as evidence.
 
+_TRACKER = "wandb: "  # Its summary of the metrics comes after a crash too, and looks like progress.
+_REPORTS = (
+    Kind.STOPPING,
+    Kind.KILLING,
+    Kind.WORKER_FAILED,
+    Kind.SOME_WORKER_FAILED,
+    Kind.TASK_ENDED,
+    Kind.SHELL_SAW_SIGNAL,
+)
+_NOT_A_REASON = re.compile(
+    r"\s|\[?[IW]\d{3,4} |\[[IW] |frame #|Thread 0x|Extension modules|[-=*]{9}|.{0,300}?(?:Warning|WARNING|INFO)\b"
+)
 _SHARES = {"WorkNCCL(": 8, "]: Traceback": 8}  # No healthy job prints these, and each of thousands of ranks may.
 _BY_ANCHOR: dict[str, list[Pattern]] = defaultdict(list)
 for _pattern in PATTERNS:
@@ -41,6 +55,7 @@ class Reader:
         self._stacks = tracebacks.Stacks()
         self._spent: Counter[str] = Counter()
         self._ends: dict[str, int] = {}
+        self._recent: deque[tuple[Place, str]] = deque(maxlen=32)  # Lines that nothing recognised.
         self._owed = 0  # Bytes of the next block that a stack begun in this one may reach into.
         self._cuts: dict[str, None] = {}
         self._watch([*_ANCHORS, *tracebacks.ANCHORS])
@@ -91,7 +106,7 @@ class Reader:
                 self._cuts[f"'{anchor.strip()}' floods the log: later ones were read only at each file's end."] = None
 
     def _take(self, place: Place, text: str) -> None:
-        if not text:
+        if not text or text.startswith(_TRACKER):
             return
         self._ends[place.file] = place.line
         if len(self._speakers) < tracebacks.MAX_SPEAKERS:
@@ -104,6 +119,8 @@ class Reader:
             for found in pattern.regex.finditer(text):
                 matched = True
                 self._note(pattern.kind, place, text, found.groupdict())
+                if pattern.kind in _REPORTS:
+                    self._note_last_output(place)
                 if pattern.kind is not Kind.SETTING:  # A command line has several.
                     break
         if named := HOST.search(text) if "host" in text or "NCCL" in text else None:
@@ -113,10 +130,23 @@ class Reader:
         if matched:
             return
         if progress := PROGRESS.search(text):
-            self._note(Kind.PROGRESS, place, text, progress.groupdict())
+            self._note(Kind.LOOP_BEGUN if progress["done"] == "0" else Kind.PROGRESS, place, text, progress.groupdict())
+            self._recent.clear()
+        else:
+            self._recent.append((place, text))
         # A substring test is many times quicker than a search that ignores case.
         if "rank" in text.lower() and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
             self._note(Kind.MENTION, place, text, mention.groupdict())
+
+    def _note_last_output(self, report: Place) -> None:
+        """A program that calls `sys.exit`, and a library that aborts, print their reason as an ordinary line."""
+        own = ((place, text) for place, text in self._recent if place.source == report.source and report.follows(place))
+        distinct = {
+            text: place for place, text in own if report.line - place.line < 64 and not _NOT_A_REASON.match(text)
+        }
+        for text, place in list(distinct.items())[-LAST_OUTPUT:]:
+            self._note(Kind.LAST_OUTPUT, place, text, {})
+        self._recent.clear()
 
     def _note(self, kind: Kind, place: Place, text: str, groups: dict[str, str | None]) -> None:
         # A regex cannot use a name twice, so a second wording of a field has a 2 after its name.
@@ -136,9 +166,9 @@ class Reader:
 
 def _what_differs(kind: Kind, place: Place, text: str, fields: dict[str, str]) -> object:
     """What makes a message more than a repeat of another of its kind."""
-    if kind is Kind.PROGRESS:
+    if kind in (Kind.PROGRESS, Kind.LOOP_BEGUN):
         return None
-    if kind is Kind.LAST_WORDS:
+    if kind in (Kind.LAST_WORDS, Kind.LAST_OUTPUT):
         return text[-60:]
     if kind is Kind.SUMMARY_ROW:  # The rows of torchrun's summary mean something only in their order.
         return place.line, *fields.values()

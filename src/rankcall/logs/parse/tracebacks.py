@@ -6,11 +6,13 @@ from typing import Literal
 
 from msgspec import structs
 
+from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Place, Trace
 from rankcall.logs.parse.patterns import PROGRESS
 from rankcall.logs.parse.prefixes import MESSAGE_START
 from rankcall.model.calls import Frame
 from rankcall.model.failures import Raised
+from rankcall.model.ranks import RankView
 
 # torch's excepthook has an anchor of its own, so that a flood of caught exceptions does not hide one that was not.
 ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error", "]: Traceback")
@@ -27,6 +29,8 @@ _FRAME = re.compile(
     r"|│ (?P<file2>[/<]\S{1,1000}):(?P<line2>\d{1,9}) in (?P<function2>\S+)"  # As rich draws it.
     r"|#\d+ (?P<function3>\S+) from (?P<file3>.{1,1000}):(?P<line3>\d{1,9})$"  # As the NCCL watchdog prints it.
 )
+_SPIED_THREAD = re.compile(r'\s*Thread \w{1,20} \((?:active|idle)[^)]{0,9}\): "MainThread"')
+_SPIED_FRAME = re.compile(r"\s*(?P<function>\S{1,200}) \((?P<file>[^():]{1,1000})(?::(?P<line>\d{1,9}))?\)$")
 _EXCEPTION = re.compile(r"(?P<type>(?:[A-Za-z_]\w{0,80}\.){0,12}[A-Za-z_]\w{0,80})(?:: ?(?P<message>.*))?$")
 # Python writes an exception's type, colon and message one by one, so ranks that fail together mix them.
 _DOUBLED = re.compile(
@@ -36,7 +40,12 @@ _NAMED_LIKE_ONE = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Failu
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 # Python reports these and carries on.
 _SURVIVED = ("Exception ignored ", "Exception in thread ", "--- Logging error ---", "Error in atexit", "Process Pr")
-_OTHER_MESSAGE = re.compile(rf"{MESSAGE_START}|srun: |slurmstepd|[-=]{{20}}|Exception raised from|frame #|==> |pdsh@")
+_HYDRA = "Error executing job with overrides"
+_ANNOUNCEMENTS = (*_CHAINED, *_SURVIVED, _HYDRA)
+_OTHER_MESSAGE = re.compile(
+    rf"{MESSAGE_START}|srun: |slurmstepd|[-=]{{20}}|Exception raised from|frame #|==> |pdsh@"
+    r"|Set the environment variable HYDRA"
+)
 
 Speaker = tuple[str, int | None, int | None]
 
@@ -45,7 +54,7 @@ Speaker = tuple[str, int | None, int | None]
 class _Open:
     """A stack that is being read."""
 
-    kind: Literal["traceback", "fatal", "collective"]
+    kind: Literal["traceback", "fatal", "collective", "dump"]
     place: Place
     indent: int = 0
     start: int = 0  # The line of the first heading, if it continues another traceback.
@@ -53,7 +62,10 @@ class _Open:
     causes: list[str] = field(default_factory=list)
     writers: int = 1  # Ranks without a prefix that are printing tracebacks at this moment.
     tangled: bool = False
+    headless: bool = False  # Warnings and debuggers also print frames without a heading.
     harmless: bool = False
+    ends_program: bool = False
+    handling: Trace | None = None  # The exception during whose handling this one was raised.
     crashing: bool = False  # The frames are those of the thread that got the fatal signal.
     strangers: int = 0
 
@@ -64,6 +76,7 @@ class Stacks:
         self._open: dict[Speaker, _Open] = {}
         self._message_lines: dict[Speaker, int] = {}  # Of the exception that the speaker has just printed.
         self._announced: dict[Speaker, str] = {}  # What the line before a traceback said of it.
+        self._survivors: set[Speaker] = set()  # Their last traceback was of an exception that ends nothing.
         self._shared: dict[object, tuple[Frame, ...]] = {}  # Thousands of ranks print a few stacks.
 
     def traces(self) -> list[Trace]:
@@ -82,7 +95,9 @@ class Stacks:
             self._begin((place.source, None, place.local_rank), _Open("collective", place))
         elif text.startswith(ANCHORS[2]):
             self._begin(speaker, _Open("fatal", place))
-        elif frame := _FRAME.match(text):
+        elif "Thread " in text[:12] and _SPIED_THREAD.match(text):
+            self._begin(speaker, _Open("dump", place))
+        elif frame := (self._is_dumping(speaker) and _SPIED_FRAME.match(text)) or _FRAME.match(text):
             self._add_frame(speaker, place, frame)
             return True
         elif speaker in self._open:
@@ -90,6 +105,9 @@ class Stacks:
         else:
             self._between(speaker, place, text)
         return False
+
+    def _is_dumping(self, speaker: Speaker) -> bool:
+        return speaker in self._open and self._open[speaker].kind == "dump"
 
     def _begin(self, speaker: Speaker, stack: _Open) -> None:
         self._abandon(speaker)
@@ -104,10 +122,14 @@ class Stacks:
             current.tangled = True
             return
         announced = self._announced.pop(speaker, "")
-        stack = _Open("traceback", place, len(text) - len(text.lstrip()), harmless=announced == "survived")
-        # A DataLoader raises its worker's exception again, with the worker's traceback as the message.
-        from_worker = "Original Traceback" in text
-        if (announced == "chained" or from_worker) and (earlier := self._done.get(speaker)):
+        stack = _Open("traceback", place, len(text) - len(text.lstrip()), ends_program=announced == _HYDRA)
+        # A DataLoader and a distributed checkpoint raise an exception again, with its traceback as the message.
+        from_worker = "Original Traceback" in text or "last): (RANK " in text
+        follows = announced in _CHAINED or from_worker
+        stack.harmless = announced in _SURVIVED or (follows and speaker in self._survivors)
+        if follows and not stack.harmless and (earlier := self._done.get(speaker)):
+            stack.ends_program = earlier[-1].ends_program
+            stack.handling = earlier[-1] if announced == _CHAINED[0] else None
             if raised := earlier[-1].raised:
                 stack.causes = [f"{raised.type}: {raised.message}", *raised.causes][:4]
             stack.frames = list(reversed(earlier[-1].stack)) if from_worker else []
@@ -118,10 +140,12 @@ class Stacks:
         if speaker not in self._open:
             if found["file3"] or (" in " in found[0] and ", in " not in found[0]):
                 return  # The stack of another thread, or of a process that lives on.
-            self._begin(speaker, _Open("traceback", place, max(0, found[0].find("File") - 2)))
+            self._begin(speaker, _Open("traceback", place, max(0, found[0].find("File") - 2), headless=True))
         if stack := self._open.get(speaker):
             parts = {name.rstrip("23"): value for name, value in found.groupdict().items() if value}
-            stack.frames.append(Frame(parts["file"], int(parts["line"]), parts.get("function", "")))
+            # A web page takes `<module>` for a tag, and drops it.
+            function = parts.get("function", "<module>" if found.string.endswith(", in") else "")
+            stack.frames.append(Frame(parts["file"].replace("\\", "/"), int(parts.get("line", 0)), function))
             stack.strangers = 0
             if len(stack.frames) > DEEPEST:
                 del stack.frames[0 if stack.kind == "traceback" else -1]
@@ -164,9 +188,17 @@ class Stacks:
         stack.writers -= 1
         if not stack.writers:
             del self._open[speaker]
-        if not stack.harmless or raised.type == "KeyboardInterrupt":  # Ctrl-C strikes wherever a process is.
-            self._keep(speaker, Trace("traceback", place, frames, raised, stack.start or stack.place.line))
-            self._message_lines[speaker] = 1
+        if stack.harmless and raised.type != "KeyboardInterrupt":  # Ctrl-C strikes wherever a process is.
+            self._survivors.add(speaker)
+            return
+        self._survivors.discard(speaker)
+        trace = Trace("traceback", place, frames, raised, stack.start or stack.place.line, stack.ends_program)
+        if (first := stack.handling) and (first.is_ctrl_c or (_lost_a_peer(trace) and not _lost_a_peer(first))):
+            # The clean-up failed too, as when it waits for ranks that have not left the training loop.
+            self._keep(speaker, structs.replace(first, ends_program=first.ends_program or trace.reaches_entry))
+        else:
+            self._keep(speaker, trace)
+            self._message_lines[speaker] = int(found["message"] is not None)
 
     def _between(self, speaker: Speaker, place: Place, text: str) -> None:
         """A line outside any stack: the rest of an exception's message, an exception alone, or neither."""
@@ -175,9 +207,9 @@ class Stacks:
             return
         count = self._message_lines.pop(speaker, 0)
         self._announced.pop(speaker, None)
-        if bare.startswith(_CHAINED + _SURVIVED):
-            self._announced[speaker] = "chained" if bare.startswith(_CHAINED) else "survived"
-        elif ": " in bare and (found := _bare_exception(bare)):
+        if bare.startswith(_ANNOUNCEMENTS):
+            self._announced[speaker] = next(filter(bare.startswith, _ANNOUNCEMENTS))
+        elif ": " in bare and (found := _bare_exception(bare)) and not (count and bare.startswith("nccl")):
             self._keep(speaker, Trace("bare", place, (), Raised(found["type"], found["message"][:LONGEST_LINE])))
             self._message_lines[speaker] = 1
         elif 0 < count < LONGEST_MESSAGE and not _OTHER_MESSAGE.match(bare) and not PROGRESS.search(bare):
@@ -191,7 +223,11 @@ class Stacks:
         stack = self._open.pop(speaker, None)
         if stack and stack.frames and not stack.harmless and not stack.tangled:
             frames = self._share(stack.frames[::-1] if stack.kind == "traceback" else stack.frames)
-            self._keep((speaker[0], stack.place.rank, speaker[2]), Trace(stack.kind, stack.place, frames))
+            start = 0 if stack.headless else stack.place.line
+            self._keep(
+                (speaker[0], stack.place.rank, speaker[2]),
+                Trace(stack.kind, stack.place, frames, None, start),
+            )
 
     def _share(self, frames: list[Frame]) -> tuple[Frame, ...]:
         key = tuple(frames)
@@ -206,6 +242,10 @@ class Stacks:
                 del traces[KEPT // 2]
 
 
+def _lost_a_peer(trace: Trace) -> bool:
+    return is_bystander(RankView(rank=0, host="", raised=trace.raised and structs.replace(trace.raised, causes=())))
+
+
 def _once(text: str) -> str:
     """A text that is written several times in a row, once."""
     again = text.find(text[:20], 1) if len(text) >= 40 else (text * 2).find(text, 1)
@@ -215,7 +255,7 @@ def _once(text: str) -> str:
 def _bare_exception(text: str) -> re.Match[str] | None:
     found = _EXCEPTION.match(text)
     name = found["type"].rpartition(".")[2] if found else ""
-    return found if found and found["message"] and re.fullmatch(r"[A-Z]\w+(?:Error|Exception)", name) else None
+    return found if found and found["message"] and re.fullmatch(r"(?:nccl)?[A-Z]\w+(?:Error|Exception)", name) else None
 
 
 def _without_stack(trace: Trace) -> Trace:

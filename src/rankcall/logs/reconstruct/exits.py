@@ -72,7 +72,7 @@ def _elastic(parsed: ParsedLog, topology: Topology) -> Iterator[Exit]:
         first = listed.rank - listed.local_rank if listed else topology.first_rank(source, local_rank or 0)
         rank = one.number("rank") if local_rank is None or first is None else first + local_rank
         if not listed:
-            how = Ending(signal=one["signal"]) if one["signal"] else ending(one.number("status"))
+            how = Ending(signal=signal_name(one["signal"])) if one["signal"] else ending(one.number("status"))
             yield Exit(one.place, rank, how, pid=one.number("pid"))
         if first is not None and local_rank is not None and one["pid"]:
             own_rows = by_host[source, listed.host] if listed else []

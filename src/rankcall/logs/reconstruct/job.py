@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import structs
 
-from rankcall.diagnose.crash.host_causes import P2P_REFUSED
+from rankcall.diagnose.crash.host_signs import P2P_REFUSED
 from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
@@ -17,17 +17,23 @@ from rankcall.model.calls import GroupView
 from rankcall.model.finding import Finding, Location
 from rankcall.model.ranks import RankView
 
-RERUN = "Put `rankcall` in front of the job's command on every node and run it again: it names the cause as it happens."
+RERUN = "To be sure, run the job again with `rankcall` in front of its command: it names the cause as it happens."
+FIND_THE_RANK = (
+    "Find the rank that is not in this call, and where it is instead. Run the job again with `rankcall` in front of "
+    "its command, which names the rank and the line, or take every rank's stack (`py-spy dump`) while it hangs."
+)
 
 EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
 
 _COMMUNICATION = re.compile(
-    r"NCCL error|Gloo connectFullMesh|gloo/|\bDist(?:Network|Store)Error|WorkNCCL\(|store based barrier"
+    r"NCCL error|nccl[A-Z]\w+Error|Operation timed out!|WorkNCCL\(|Gloo connectFullMesh|gloo/"
+    r"|\bDist(?:Network|Store)Error|store based barrier|connect\(\) timed out"
 )
 _LOCAL_CAUSE = re.compile(
     r"Cuda failure|unhandled cuda error|Duplicate GPU|shared memory|failed to extend|ibv_(?:reg|create)"
     rf"|Failed to CUDA|Failed to bind NVLink|no socket interface found|Unable to find address|{P2P_REFUSED}"
 )
+_LAUNCHERS_WORD = (Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED, Kind.EXIT_BARRIER)
 _MESSAGE_LINES = 12
 _SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
 
@@ -49,7 +55,23 @@ class LoggedJob:
     def trained(self) -> bool:
         """Whether the job got as far as training."""
         far = any((one.number("seq") or 0) > 50 for one in self.log.all(Kind.WORK))
-        return far or bool(self.log.first(Kind.FINISHED)) or not all(map(is_chore, self.log.all(Kind.PROGRESS)))
+        return far or self.stepped
+
+    @cached_property
+    def stepped(self) -> bool:
+        """Whether the log shows training steps. One such line alone may be a setting, or the heading of the first."""
+        steps = [one for one in self.log.all(Kind.PROGRESS) if not is_chore(one)]
+        return len(steps) > 1 or any(one["done"] or "loss" in one.text for one in steps) or self.life.ever_finished
+
+    @cached_property
+    def shows_every_rank(self) -> bool:
+        """An excerpt does not show how many ranks there are, so a rank that it lacks may only have been cut off."""
+        return self.topology.world() > 0 or bool(self.log.first(*_LAUNCHERS_WORD))
+
+    @cached_property
+    def on_nccl(self) -> bool:
+        """Whether the job may use NCCL, which most do without saying so."""
+        return bool(self.log.first(Kind.WORK, Kind.NCCL_VERSION)) or not self.log.first(Kind.GLOO_TIMEOUT)
 
     @cached_property
     def own_faults(self) -> list[RankView]:
@@ -93,6 +115,8 @@ def _is_own_fault(view: RankView) -> bool:
         return False
     if view.raised:
         return view.raised.type != "KeyboardInterrupt"
+    if view.last_words and "NCCL" not in text:
+        return True
     return bool(view.ending and view.ending.signal not in ("", "SIGTERM", "SIGINT", "SIGHUP"))
 
 
@@ -108,4 +132,5 @@ def blame(found: Finding, job: LoggedJob, ranks: Sequence[int], shown: Sequence[
 
 
 def first_timeout(job: LoggedJob) -> Match | None:
-    return job.log.first(Kind.WORK, Kind.RANKS_ABSENT, Kind.GLOO_TIMEOUT, Kind.KEYS_MISSING, Kind.WATCHDOG_STUCK)
+    kinds = Kind.WORK, Kind.RANKS_ABSENT, Kind.GLOO_TIMEOUT, Kind.KEYS_MISSING, Kind.WATCHDOG_STUCK, Kind.WORK_FAILED
+    return job.log.first(*kinds)

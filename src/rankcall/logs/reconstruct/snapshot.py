@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from rankcall.diagnose.crash.exceptions import gist
+from rankcall.diagnose.remedies.signs import CHILD_DIED
 from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct.exits import Exit, exits
@@ -17,6 +18,7 @@ from rankcall.model.calls import ANY_TYPE, Call, Frame, GroupView
 from rankcall.model.failures import Clue, ClueKind, Ending, Raised
 from rankcall.model.ranks import UNKNOWN_RANK, JobSnapshot, RankView
 from rankcall.model.secrets import redact
+from rankcall.model.stacks import passes_through
 
 _LAUNCHER_ERROR = re.compile(
     r"ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|Rendezvous\w*Error|CalledProcessError"
@@ -26,6 +28,7 @@ _LAUNCHER_FILE = re.compile(
     r"|accelerate/commands/(?:launch|accelerate_cli)\.py|deepspeed/launcher/"
 )
 _FATAL = re.compile(r"what\(\):|terminate called|Fatal Python error|Caught signal|watchdog thread terminated")
+_IN_A_CHILD = re.compile(r"multiprocess(?:ing)?/(?:spawn\.py:spawn_main|process\.py:_bootstrap)")
 _OWN_DEVICE = re.compile(r"out of memory\..{0,60}?\bGPU (\d{1,2})[; ]")  # In the words of torch's allocator.
 _OWN_RANK = re.compile(r"(?:did not receive grad for|communicator was aborted on) rank (\d{1,6})")
 # The watchdog's OpType in the recorder's spelling.
@@ -73,6 +76,9 @@ class Builder:
         """The snapshot, and the ranks in the order in which they failed."""
         for place in self._parsed.speakers:
             self._draft(self._topology.rank(place), place)
+        for launch in self._topology.launches:
+            if (node := launch.number("node_rank")) is not None and (count := launch.number("ranks")):
+                self._draft(node * count, launch.values["ranks"][1].place)
         found = exits(self._parsed, self._topology)
         for one in found:
             if draft := self._draft(one.rank, one.place):
@@ -80,6 +86,7 @@ class Builder:
         self._add_watchdogs()
         self._add_traces()
         self._add_unknown_exits([one for one in found if one.rank is None])
+        self._add_unheard_watchdogs(found)
         self._add_last_words()
         self._add_oom_kills()
         for rank, groups in recorded.items():
@@ -124,6 +131,17 @@ class Builder:
                 draft.timed_out = one.place
                 draft.last_words.append(redact(one.text))
                 draft.groups += _group(one, counts.get((draft.rank, one["seq"])), draft.rank)
+
+    def _add_unheard_watchdogs(self, found: Sequence[Exit]) -> None:
+        """A rank that aborts in silence after a timeout on its node has timed out too. Its lines were filtered out."""
+        timeouts = {one.place.source: one for one in reversed(self._parsed.all(Kind.WORK, Kind.WATCHDOG_STUCK))}
+        spoke = {self._speaker(one) for one in self._parsed.all(Kind.LAST_WORDS)}
+        for one in found:
+            draft, timeout = self._ranks.get(one.rank) if one.rank is not None else None, timeouts.get(one.place.source)
+            silent = draft and not (draft.raised or draft.timed_out or draft.rank in spoke)
+            if draft and timeout and silent and one.ending.signal == "SIGABRT" and not timeout.place.follows(one.place):
+                draft.timed_out = timeout.place
+                draft.last_words.append(redact(timeout.text))
 
     def _speaker(self, one: Match) -> int | None:
         """`[Rank N]` counts within the group, so the line's prefix is believed first."""
@@ -187,6 +205,11 @@ class Builder:
         fatal = [trace for trace in traces if trace.kind == "fatal"]
         if len(signalled := [draft for draft in failed if draft.ending and draft.ending.signal]) == 1 and fatal:
             self._take(signalled[0], fatal[0])
+        # A rank says only that its worker process died. The worker has printed why.
+        child = next((trace for trace in traces if trace.raised and passes_through(trace.stack, _IN_A_CHILD)), None)
+        for draft in drafts:
+            if child and child.raised and re.search(CHILD_DIED, str(draft.raised)):
+                draft.raised = structs.replace(child.raised, message=redact(child.raised.message))
         timed_out = next((draft.timed_out for draft in drafts if draft.timed_out), None)
         known = {gist(draft.raised) for draft in drafts if draft.raised}
         raised = [

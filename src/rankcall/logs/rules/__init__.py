@@ -4,6 +4,8 @@ The rules in this package are for what only a log shows: the messages of other l
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -11,17 +13,31 @@ from rankcall.diagnose.host import env_typos
 from rankcall.logs.model import Kind, ParsedLog
 from rankcall.logs.reconstruct import recovery
 from rankcall.logs.reconstruct.job import LoggedJob
-from rankcall.logs.rules import interruptions, network, ranks, scheduler_and_kernel, startup, timeouts
+from rankcall.logs.reconstruct.runs import runs
+from rankcall.logs.rules import (
+    cut_short,
+    interruptions,
+    meeting,
+    network,
+    ranks,
+    scheduler_and_kernel,
+    startup,
+    timeouts,
+    unexplained,
+)
 from rankcall.model.calls import GroupView
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Report, Severity
 from rankcall.model.ranks import JobSnapshot
+
+MAX_EARLIER = 3  # Failures of earlier runs that are shown.
 
 Rule = Callable[[LoggedJob], Finding | None]
 
 # Messages that name their own cause.
 _OUTRIGHT: Sequence[Rule] = (
     startup.refused_flag,
+    startup.no_launcher,
     startup.port_taken,
     startup.ssh_failed,
     network.families_differ,
@@ -35,7 +51,7 @@ _BETWEEN_RANKS: Sequence[Rule] = (
     startup.unusable_address,
     startup.nodes_disagree,
     timeouts.build_lock,
-    startup.nodes_never_met,
+    meeting.nodes_never_met,
     network.versions_differ,
     network.nccl_head_count,
     network.rdma_fault,
@@ -53,32 +69,67 @@ _GUESSES: Sequence[Rule] = (
     timeouts.absent_ranks,
     network.rdma_event,
     timeouts.first_transfer,
-    scheduler_and_kernel.failed_somehow,
+    timeouts.timed_out,
+    unexplained.failed_somehow,
 )
+# For logs in which nothing reports a failure.
+_UNREPORTED: Sequence[Rule] = (
+    scheduler_and_kernel.kernel_log,
+    scheduler_and_kernel.ends_on_lost_peer,
+    cut_short.in_a_traceback,
+    cut_short.in_a_dump,
+)
+
+
+class _Run(NamedTuple):
+    job: LoggedJob
+    cause: Finding | None
+    recovered: bool  # The job went on to train after that failure.
 
 
 def judge(parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> tuple[Report, JobSnapshot]:
     """The report on one job's logs and recorder dumps, and the ranks as they showed them."""
     notes = [_unread(parsed.cuts)] if parsed.cuts else []
-    recovered = recovery.recovered(parsed)
-    # A later run may have trained, and then failed with no word from its launcher.
-    if recovered and (latest := recovery.last_run(parsed)) and _cause(LoggedJob(latest, recorded)):
-        parsed, recovered = latest, False
-    job = LoggedJob(_until_last_failure(parsed) if recovered else parsed, recorded)
+    latest, *earlier = (_judged(run, recorded) for run in runs(parsed))
+    failures = [run for run in (latest, *earlier) if run.cause]
+    if not failures:
+        if doubt := cut_short.at_work(latest.job):
+            return Report(outcome="running", findings=[doubt, *notes]), latest.job.snapshot
+        return Report(outcome="ok", findings=notes), latest.job.snapshot
+    last = failures[0]
+    assert last.cause
+    since = takewhile(lambda run: run is not last, (latest, *earlier))
+    if last.recovered or any(_shows_life(run.job) for run in since):
+        warning = _as_warning(last.cause, "an earlier attempt failed, and the job recovered")
+        return Report(outcome="ok", findings=[warning, *notes]), latest.job.snapshot
+    # In a script of several launches, one may fail for lack of what an earlier one should have made.
+    before = {
+        _gist(run.cause): run.cause for run in failures[1:] if run.cause and _gist(run.cause) != _gist(last.cause)
+    }
+    warnings = [_as_warning(cause, "an earlier run in this log failed too") for cause in reversed(before.values())]
+    typos = env_typos.misspelt({one["name"] for one in parsed.all(Kind.VARIABLE)}).findings
+    return Report(outcome="failed", findings=[last.cause, *warnings[:MAX_EARLIER], *typos, *notes]), last.job.snapshot
+
+
+def _judged(run: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> _Run:
+    recovered = recovery.recovered(run)
+    job = LoggedJob(_until_last_failure(run) if recovered else run, recorded)
     cause = _cause(job)
     if (told := scheduler_and_kernel.own_verdict(job)) and not (cause and cause.code is told.code and cause.ranks):
         cause = told
-    if cause and recovered:
-        earlier = structs.replace(cause, summary=f"an earlier attempt failed, and the job recovered: {cause.summary}")
-        snapshot = LoggedJob(parsed, recorded).snapshot
-        return Report(outcome="ok", findings=[earlier.at(Severity.WARNING), *notes]), snapshot
-    if cause:
-        typos = env_typos.misspelt({one["name"] for one in parsed.all(Kind.VARIABLE)}).findings
-        return Report(outcome="failed", findings=[cause, *typos, *notes]), job.snapshot
-    if doubt := timeouts.first_transfer(job):
-        doubt = doubt.noting("The log ends there. That is a fault only if the job printed nothing more.")
-        return Report(outcome="running", findings=[doubt.at(Severity.WARNING), *notes]), job.snapshot
-    return Report(outcome="ok", findings=notes), job.snapshot
+    return _Run(job, cause, recovered)
+
+
+def _shows_life(job: LoggedJob) -> bool:
+    return job.life.ever_finished or len(job.log.all(Kind.PROGRESS)) >= recovery.ENOUGH_PROGRESS
+
+
+def _gist(cause: Finding) -> object:
+    return cause.code, *((place.file, place.line) for place in cause.locations[:1])
+
+
+def _as_warning(cause: Finding, lead: str) -> Finding:
+    return structs.replace(cause, summary=f"{lead}: {cause.summary}", severity=Severity.WARNING)
 
 
 def _cause(job: LoggedJob) -> Finding | None:
@@ -88,8 +139,8 @@ def _cause(job: LoggedJob) -> Finding | None:
         return timeouts.first_transfer(job) or interruptions.hung_before(job, stopped) or stopped
     if not job.failed:
         found = ranks.standstill(job) if job.recorded else None
-        return found or _first(job, (scheduler_and_kernel.kernel_log, scheduler_and_kernel.ends_on_lost_peer))
-    return ranks.failure(job) or _first(job, _GUESSES) or timeouts.undecided(job)
+        return found or _first(job, _UNREPORTED)
+    return ranks.failure(job) or _first(job, _GUESSES) or unexplained.in_communication(job)
 
 
 def _first(job: LoggedJob, rules: Iterable[Rule]) -> Finding | None:

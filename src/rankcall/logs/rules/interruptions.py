@@ -7,12 +7,14 @@ from itertools import pairwise
 from msgspec import structs
 
 from rankcall.diagnose import agent_faults, fixes
-from rankcall.diagnose.guesses import MISMATCH, STUCK, likely, proven
+from rankcall.diagnose.guesses import likely, proven
 from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import is_timeout, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.exits import signal_name
-from rankcall.logs.reconstruct.job import RERUN, LoggedJob
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob, is_chore
+from rankcall.logs.reconstruct.phase import phase
+from rankcall.logs.rules import hang_causes, meeting
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
@@ -26,26 +28,38 @@ _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)")
 _MEETING = re.compile(
     r"torch/distributed/(?:rendezvous|elastic/rendezvous/\w+|elastic/utils/store)\.py:|:_store_based_barrier"
 )
-# slurmstepd's reasons.
+_WAITING = re.compile(r"distributed_c10d\.py:|torch/distributed/utils\.py:|torch/utils/file_baton\.py:")
+_TIME_LIMIT = ("at its time limit", "Ask for more time, or save checkpoints and resume.")
+_PREEMPTED = (
+    "to make room for another",
+    "Resume from the last checkpoint; Slurm's --requeue restarts the job for you.",
+)
+# The reasons of Slurm, PBS and LSF.
 _REASONS = {
-    "TIME LIMIT": ("at its time limit", "Ask for more time (--time), or save checkpoints and resume."),
-    "PREEMPTION": ("to make room for another", "Resume from the last checkpoint; --requeue restarts the job for you."),
+    "TIME LIMIT": _TIME_LIMIT,
+    "walltime": _TIME_LIMIT,
+    "RUNLIMIT": _TIME_LIMIT,
+    "PREEMPTION": _PREEMPTED,
+    "PREEMPT": _PREEMPTED,
     "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
 }
-_CANCELLED = ("on request", "If you did not cancel it, `sacct -j JOB -o State%30` shows who did.")
+_CANCELLED = ("on request", "If you did not cancel it, the scheduler's record shows who did (`sacct -o State%30`).")
 
 
 def interrupted(job: LoggedJob) -> Finding | None:
     """A signal to the launcher is the cause only if nothing had failed before it."""
     signalled, cancelled = job.log.first(Kind.SIGNALLED), job.log.first(Kind.CANCELLED)
+    if cancelled and "FAILURE" in cancelled["why"]:
+        return None
     pressed = [view for view in job.snapshot.ranks if view.raised and view.raised.type == "KeyboardInterrupt"]
     keyboard = any(trace.is_ctrl_c for trace in job.log.traces)
     signs = [one for one in (signalled, cancelled) if one]
     if not (signs or keyboard) or _failed_earlier(job, signs):
         return None
     if cancelled:
+        scheduler = "Slurm" if cancelled["what"] else cancelled["scheduler"] or "LSF"
         when, fix = _REASONS.get(cancelled["why"].strip(), _CANCELLED)
-        found = proven(Code.INTERRUPTED, f"Slurm stopped the job {when}", cancelled, fix=fix)
+        found = proven(Code.INTERRUPTED, f"{scheduler} stopped the job {when}", cancelled, fix=fix)
     else:
         signal = signal_name(signalled["signal"]) if signalled else "SIGINT"
         host = job.topology.host(signalled.place.source) if signalled else ""
@@ -77,7 +91,9 @@ def _failed_earlier(job: LoggedJob, signs: list[Match]) -> bool:
         return True
     # Other nodes feel the interruption as a lost peer, so only the signalled node's own file gives an order.
     ends = job.log.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED)
-    if not scheduled and any(first.place.follows(one.place) for one in ends):
+    earlier = [one for one in ends if first.place.follows(one.place) and not job.life.went_on(one.place)]
+    # The scheduler's line may come after its signal has ended a rank.
+    if any(not scheduled or (one.kind is not Kind.TASK_ENDED and one.number("status") != -15) for one in earlier):
         return True
     own = {view.raised.type for view in job.own_faults if view.raised and "killed by signal" not in said(view)}
     own |= {view.raised.type for view in job.snapshot.ranks if view.raised and is_timeout(view)}
@@ -95,20 +111,30 @@ def hung_before(job: LoggedJob, stopped: Finding) -> Finding | None:
     ended = f"Then {stopped.summary}."
     traces = [trace for trace in job.log.traces if trace.raised and trace.stack]
     if traces and not job.trained and all(passes_through(trace.stack, _MEETING) for trace in traces):
-        causes = [
-            (Code.NODE_MISSING, "fewer ranks or nodes were started than the job is set to have"),
-            (Code.MAIN_UNREACHABLE, "a node cannot reach the main address and port"),
-        ]
+        causes = meeting.NEVER_MET
         summary = "the job hung at its start, waiting for ranks that never joined"
         where = f"{traces[0].place}: it was still waiting there."
         found = likely(Code.NODE_MISSING, summary, where, ended, causes=causes, fix=fixes.CHECK_THE_NODES)
-    elif sign := _long_silence(job) or _ignored_ctrl_c(job):
-        found = likely(
-            Code.JOB_STALLED, "the job hung, and was then stopped", sign, ended, causes=[STUCK, MISMATCH], fix=RERUN
-        )
+    elif sign := _long_silence(job) or _ignored_ctrl_c(job) or _never_began(job):
+        seen = phase(job)
+        summary = f"the job hung {seen.phase.value}".rstrip() + ", and was then stopped"
+        causes = hang_causes.of_a_wait(job, seen.phase)
+        found = likely(Code.JOB_STALLED, summary, sign, seen.sign, ended, causes=causes, fix=RERUN)
     else:
         return None
     return structs.replace(found, locations=stopped.locations)
+
+
+def _never_began(job: LoggedJob) -> str:
+    """Ctrl-C that finds a rank waiting for others before the first step, or a time limit that ends the first step."""
+    if job.trained:
+        return ""
+    waiting = (trace for trace in job.log.traces if trace.is_ctrl_c and passes_through(trace.stack[:3], _WAITING))
+    if trace := next(waiting, None):
+        return f"{trace.place}: Ctrl-C found a rank waiting, before any step was done."
+    limit = any(_REASONS.get(one["why"].strip()) is _TIME_LIMIT for one in job.log.all(Kind.CANCELLED))
+    begun = [one for one in job.log.all(Kind.LOOP_BEGUN)[-1:] if not is_chore(one) and job.ends_on(one.place, 2)]
+    return "No step was done before the time limit." if limit and begun else ""
 
 
 def _ignored_ctrl_c(job: LoggedJob) -> str:

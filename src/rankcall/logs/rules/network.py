@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 
 from rankcall.diagnose import fixes
+from rankcall.diagnose.candidates import PEER_DIED, Candidate
 from rankcall.diagnose.crash import out_of_step, transport
-from rankcall.diagnose.guesses import STUCK, likely, proven
+from rankcall.diagnose.guesses import likely, proven
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import EARLY, LoggedJob
 from rankcall.logs.reconstruct.topology import short
@@ -33,8 +34,8 @@ def versions_differ(job: LoggedJob) -> Finding | None:
     if sign and (len(versions) > 1 or sign.kind is Kind.NCCL_VERSIONS_DIFFER):
         return proven(Code.VERSION_MISMATCH, summary, *seen[:8], sign, fix=fixes.SAME_SOFTWARE)
     causes = [
-        (Code.VERSION_MISMATCH, "different releases of NCCL misread each other's first messages"),
-        (Code.ENV_MISMATCH, "an NCCL_ variable differs between the nodes"),
+        Candidate(Code.VERSION_MISMATCH, "different releases of NCCL misread each other", fixes.SAME_SOFTWARE),
+        out_of_step.VARIABLES_DIFFER,
     ]
     summary = summary if differ else "NCCL could not make sense of what another rank sent it at start-up"
     return likely(Code.VERSION_MISMATCH, summary, *seen[:8], sign, causes=causes, fix=fixes.CHECK_THE_NODES)
@@ -81,7 +82,7 @@ def rdma_event(job: LoggedJob) -> Finding | None:
     """NCCL logs the events of every port of an adapter, also of those that the job does not use."""
     if not (one := job.log.first(Kind.RDMA_EVENT)) or not job.log.first(Kind.NCCL_FAILED, Kind.WORK):
         return None
-    causes = [(Code.RDMA_FAULT, "a link or an adapter failed, if the job used that port"), STUCK]
+    causes = [transport.FABRIC, PEER_DIED]
     return likely(
         Code.RDMA_FAULT,
         "an RDMA adapter reported an error, and NCCL failed",

@@ -2,16 +2,20 @@
 
 from msgspec import structs
 
+from rankcall.diagnose import candidates as usual
 from rankcall.diagnose import fixes
+from rankcall.diagnose.candidates import Candidate
 from rankcall.diagnose.crash import exceptions
 from rankcall.diagnose.crash.root_cause import root_cause
-from rankcall.diagnose.guesses import LEFT, MISMATCH, STUCK, guessed
+from rankcall.diagnose.guesses import guessed
 from rankcall.diagnose.hang import collective_mismatch, rules
 from rankcall.diagnose.hang.wait_graph import Waits
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander
 from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob
+from rankcall.logs.reconstruct.phase import phase
 from rankcall.logs.reconstruct.recovery import FAILURES
+from rankcall.logs.rules import hang_causes
 from rankcall.model import backends
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
@@ -23,12 +27,15 @@ _RIVALS = {
     Code.SHM_TOO_SMALL: (
         fixes.CHECK_THE_NODES,
         [
-            (Code.SHM_TOO_SMALL, "/dev/shm is full; Docker gives it 64 MB"),
-            (Code.RANK_CRASHED, "a memory-mapped file was cut short, or its file system failed"),
+            usual.SMALL_SHM,
+            Candidate(Code.RANK_CRASHED, "a memory-mapped file was cut short, or its file system failed"),
         ],
     ),
-    Code.RANK_LEFT_EARLY: (RERUN, [LEFT, MISMATCH, STUCK]),
+    Code.RANK_LEFT_EARLY: (RERUN, [usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.PEER_DIED]),
 }
+_FIND_ITS_ERROR = (
+    "Its last lines may give the reason. If not, pass the rest of its output too: standard error, or its own log file."
+)
 _STALLS = (Code.RANK_STUCK, Code.RANK_BUSY, Code.GPU_STUCK)
 
 
@@ -69,12 +76,16 @@ def _only_communication(job: LoggedJob) -> bool:
     return any(view.raised or view.last_words for view in job.snapshot.ranks if not is_bystander(view))
 
 
-def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding:
+def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
     work = job.log.first(Kind.WORK)
     if found.code is Code.COLLECTIVE_MISMATCH and found.certainty is Certainty.PROVEN and work and not job.recorded:
         doubt = "The watchdog's lines show neither the group's members nor the tensors' types."
-        causes = [MISMATCH, (Code.MODEL_MISMATCH, "the ranks built different models")]
-        return _with_command(guessed(found.noting(str(work), doubt), causes), RERUN)
+        seen = phase(job)
+        causes = hang_causes.of_a_mismatch(job, seen.phase, found.ranks)
+        found = found.noting(*filter(None, [seen.sign]), str(work), doubt)
+        if all(view.stack for view in job.snapshot.ranks if view.groups):  # The live rule chose its fix by these.
+            return _with_command(guessed(found, causes, fixed=0), RERUN)
+        return guessed(structs.replace(found, fix=f"{causes[0].fix} {RERUN}"), causes)
     if found.certainty is Certainty.LIKELY and found.code in _RIVALS:
         command, causes = _RIVALS[found.code]
         return _with_command(guessed(found, causes), command)
@@ -82,11 +93,22 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding:
         return found
     if not any(view.last_words for view in job.own_faults) and not found.locations and not job.log.first(*FAILURES):
         return guessed(found.noting("No launcher reports a failure here, so the error may have been caught."))
+    if not any(view.raised or view.last_words for view in job.own_faults):
+        found = found.noting(*(f"Just before: {one}" for one in job.log.all(Kind.LAST_OUTPUT)[:3]))
+    if _crashed_on_leaving(job):
+        return structs.replace(found.noting("The training had already ended."), fix=usual.UNTIDY_EXIT.fix)
     # torch's watchdog aborts a rank that only waited, and a status alone says nothing.
     if all(_is_speechless(view) for view in job.own_faults):
+        if job.log.first(Kind.WORK_FAILED):
+            return None
         doubt = "Its own error is not in this log, and may have followed from another rank's."
-        return _with_command(guessed(found.noting(doubt)), RERUN)
+        return guessed(structs.replace(found.noting(doubt), fix=f"{_FIND_ITS_ERROR} {RERUN}"))
     return found
+
+
+def _crashed_on_leaving(job: LoggedJob) -> bool:
+    ended = any(not job.life.progressed(one.place, 1) for one in job.log.all(Kind.FINISHED))
+    return ended and all(view.ending and view.ending.signal and not view.raised for view in job.own_faults)
 
 
 def _is_speechless(view: RankView) -> bool:

@@ -5,13 +5,14 @@ import re
 from msgspec import structs
 
 from rankcall.diagnose import fixes, remedies
+from rankcall.diagnose.candidates import NODE_LOST, PEER_DIED
 from rankcall.diagnose.crash import own_fault, wording
 from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.diagnose.host.hardware_faults import drain_fix
 from rankcall.diagnose.host.xids import XIDS
 from rankcall.diagnose.secondary_failures import has_failed, said
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import RERUN, LoggedJob
+from rankcall.logs.reconstruct.job import LoggedJob
 from rankcall.logs.reconstruct.recovery import FAILURES
 from rankcall.logs.reconstruct.snapshot import is_launchers
 from rankcall.logs.reconstruct.topology import short
@@ -27,10 +28,7 @@ _PASSED_ON = re.compile(
     r"ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|CalledProcessError|KeyboardInterrupt"
     r"|Rendezvous\w*Error|Dist\w*Error"
 )
-_VANISHED = [
-    (Code.NODE_LOST, "the host went down, was preempted or lost its network, or its launcher was killed"),
-    (Code.RANK_CRASHED, "a rank there failed, and its log is not among these"),
-]
+_VANISHED = [NODE_LOST._replace(fix=""), PEER_DIED]
 
 
 def out_of_memory(job: LoggedJob) -> Finding | None:
@@ -174,20 +172,7 @@ def launcher_raised(job: LoggedJob) -> Finding | None:
             view = RankView(rank=UNKNOWN_RANK, host=job.topology.host(trace.place.source), raised=trace.raised)
             if found := own_fault.cause([view], job.snapshot):
                 summary = f"the launcher failed with {wording.headline(trace.raised)}"
-                known = found.code is not Code.RANK_CRASHED or remedies.for_error(said(view), [view], job.snapshot)
+                known = found.code is not Code.RANK_CRASHED or remedies.for_error([view], job.snapshot)
                 fix = found.fix if known else "Check the launcher's flags and the arguments that follow the script."
                 return structs.replace(found, summary=summary, locations=(), fix=fix).noting(str(trace.place))
     return None
-
-
-def failed_somehow(job: LoggedJob) -> Finding | None:
-    """A launcher or a scheduler reports a failure, and no rank's error is in the log."""
-    if any(map(has_failed, job.snapshot.ranks)):
-        return None
-    traces = [trace for trace in job.log.traces if is_launchers(trace)]
-    if traces and (raised := traces[0].raised) and "ChildFailedError" not in raised.type:
-        summary = f"the launcher failed with {wording.headline(raised)}"
-        return likely(Code.CAUSE_UNKNOWN, summary, traces[0].place, causes=[], fix=RERUN)
-    summary = "the job failed, but this part of its output does not show why"
-    fix = f"Pass the whole output of every node. {RERUN}"
-    return likely(Code.CAUSE_UNKNOWN, summary, job.log.first(*FAILURES), causes=[], fix=fix)

@@ -1,4 +1,4 @@
-"""Jobs that never started: refused settings, ssh, and nodes that did not meet."""
+"""Jobs that never started: refused settings, ssh, an unusable address, and launchers that disagree."""
 
 import ipaddress
 import re
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from rankcall.diagnose import fixes
-from rankcall.diagnose.fixes import CHECK_THE_NODES as CHECK
-from rankcall.diagnose.guesses import STUCK, guessed, likely, proven
+from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.diagnose.rendezvous import roll_call
-from rankcall.logs.model import Kind, Match
+from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import LoggedJob
 from rankcall.logs.reconstruct.topology import Launch
+from rankcall.logs.rules.meeting import THIS_HOST
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
@@ -24,9 +24,6 @@ _WAITED = (Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT, Kind.RENDEZVOUS_TIMEOUT, Ki
 _PDSH_GAVE_UP = "ssh exited with"
 _STARTING_LINES = 30  # That a launcher may print between its settings and its wait for the other nodes.
 _HOST_NAME = re.compile(r"[\w][\w.-]*")
-_THIS_HOST = re.compile(r"localhost|127\.[\d.]+|::1")
-_SAME_PORT = (Code.PORT_MISMATCH, "the nodes were given different ports, or different main addresses")
-_FIREWALL = (Code.MAIN_UNREACHABLE, "a firewall, or the lack of a route, keeps a node from the main port")
 
 
 def refused_flag(job: LoggedJob) -> Finding | None:
@@ -37,6 +34,15 @@ def refused_flag(job: LoggedJob) -> Finding | None:
             fix = "Have the script accept --local_rank and --local-rank, or start it with torchrun and read LOCAL_RANK."
         return proven(Code.CONFIG_INVALID, f"a flag was refused: {one.text.partition(': error: ')[2]}", one, fix=fix)
     return None
+
+
+def no_launcher(job: LoggedJob) -> Finding | None:
+    """A script goes on after a command that it cannot find, so that counts only where nothing ran after it."""
+    one = job.log.first(Kind.NO_PROGRAM)
+    if not one or job.trained or job.log.traces or not job.ends_on(one.place):
+        return None
+    fix = "Activate the environment that has it, in the job's own script and on every node, or give its full path."
+    return proven(Code.CONFIG_INVALID, f"`{one['program']}` was not found", one, fix=fix)
 
 
 def ssh_failed(job: LoggedJob) -> Finding | None:
@@ -71,13 +77,16 @@ def port_taken(job: LoggedJob) -> Finding | None:
     if outlived and not job.raised_with(Kind.PORT_TAKEN):
         return None
     port = one["port"] or next((other["port"] for other in job.log.all(Kind.PORT_TAKEN) if other["port"]), "")
+    one_each = " Under srun, start one launcher on each node (--ntasks-per-node=1)." * bool(
+        job.log.first(Kind.TASK_ENDED)
+    )
     return proven(
         Code.PORT_IN_USE,
         f"{f'port {port}' if port else 'the main port'} is already in use",
         one,
         "The holder is usually another job, what is left of an earlier one, or a second launcher of this job.",
         nodes=[job.topology.host(one.place.source)],
-        fix=f"{fixes.ANOTHER_PORT} `ss -ltnp 'sport = :{port or 'PORT'}'` names it.",
+        fix=f"{fixes.ANOTHER_PORT} `ss -ltnp 'sport = :{port or 'PORT'}'` names it.{one_each}",
     )
 
 
@@ -137,86 +146,6 @@ def _disagreement(job: LoggedJob, launches: Sequence[Launch]) -> Finding | None:
     return structs.replace(conflict, nodes=[node for node in conflict.nodes if node in hosts])
 
 
-def nodes_never_met(job: LoggedJob) -> Finding | None:
-    if job.own_faults or job.trained:
-        return None
-    dials = job.log.all(Kind.DIAL_FAILED)
-    waited = job.log.first(Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT)
-    if dials and (job.failed or job.ends_on(dials[-1].place)):
-        return _unreachable(job, dials, waited)
-    waiting = [one for one in job.log.all(Kind.BARRIER_WAITING) if job.ends_on(one.place)]
-    if len(waiting) > 1 and not waited:  # torch repeats the line every 10 s, also while a slow rank is on its way.
-        summary = f"the log ends with only {waiting[-1]['joined']} of {waiting[-1]['wanted']} ranks joined"
-        causes = [(Code.NODE_MISSING, "fewer ranks were started than the world size says"), STUCK]
-        return likely(Code.NODE_MISSING, summary, waiting[-1], causes=causes, fix=CHECK)
-    if not job.failed:
-        return None
-    if waited and int(waited["joined"]) > int(waited["wanted"]):
-        summary = f"{waited['joined']} processes joined a job of {waited['wanted']}"
-        causes = [
-            (Code.CONFIG_MISMATCH, "more ranks were started than the world size says"),
-            (Code.STALE_STATE, "ranks of an earlier job still use the same port"),
-        ]
-        return likely(Code.CONFIG_MISMATCH, summary, waited, causes=causes, fix=CHECK)
-    if waited and (found := _too_few_started(job, waited)):
-        return found
-    keys = [one for one in job.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_launcher(job, one)]
-    # Node 0 gets as far as the role_info keys only once the full number of launchers has connected.
-    if not waited and (roles := next((one for one in keys if "role_info/0, " in one["keys"]), None)):
-        causes = [
-            (Code.DUPLICATE_NODE_RANK, "two nodes were given the same node rank"),
-            (Code.CONFIG_MISMATCH, "a node rank is out of range, or the nodes differ in --nnodes"),
-        ]
-        summary = "every launcher connected, but one node rank was never claimed"
-        return likely(Code.DUPLICATE_NODE_RANK, summary, roles, causes=causes, fix=CHECK)
-    if one := waited or job.log.first(Kind.RENDEZVOUS_TIMEOUT) or next(iter(keys), None):
-        count = f"only {one['joined']} of {one['wanted']} joined" if one["joined"] else "not every node joined"
-        causes = [(Code.NODE_MISSING, "a node was never started, or failed first: read its log"), _SAME_PORT, _FIREWALL]
-        return likely(Code.NODE_MISSING, f"{count} before the timeout", one, causes=causes, fix=CHECK)
-    return None
-
-
-def _too_few_started(job: LoggedJob, waited: Match) -> Finding | None:
-    """Every node is here, and all the ranks that they started have joined."""
-    launches = [launch for launch in job.topology.launches if launch.number("ranks")]
-    started = sum(launch.number("ranks") or 0 for launch in launches)
-    if {launch.number("nodes") for launch in launches} != {len(launches)} or started != waited.number("joined"):
-        return None
-    return proven(
-        Code.CONFIG_MISMATCH,
-        f"the nodes started {started} ranks in all, but the ranks wait for {waited['wanted']}",
-        *(launch.values["ranks"][1] for launch in launches[:4]),
-        waited,
-        fix="Make the total (num_processes, WORLD_SIZE) the sum of the nodes' ranks. For unequal nodes, leave "
-        "it out and use --nproc_per_node.",
-    )
-
-
-def _in_launcher(job: LoggedJob, one: Match) -> bool:
-    return any(
-        trace.place == one.place and any("torch/distributed/elastic/" in frame.file for frame in trace.stack[:4])
-        for trace in job.log.traces[:256]
-    )
-
-
-def _unreachable(job: LoggedJob, dials: Sequence[Match], waited: Match | None) -> Finding:
-    one = next((dial for dial in dials if dial["address"]), dials[0])
-    where = words.endpoint(one["address"], int(one["port"])) if one["address"] else "the main address"
-    sources = {dial.place.source for dial in dials}
-    main_dialled = any(job.topology.setting(source, "node_rank") == 0 for source in sources)
-    everyone = len(sources) > 1 and job.topology.setting(one.place.source, "nodes") == len(sources)
-    not_local = (Code.MAIN_ADDRESS_NOT_LOCAL, "the address is not the main node's own, so no node listens there")
-    if (main_dialled or everyone) and not waited:
-        summary = f"no node can reach {where}, not even the main node"
-        return likely(Code.MAIN_ADDRESS_NOT_LOCAL, summary, one, causes=[not_local, _FIREWALL], fix=CHECK)
-    causes = [_FIREWALL, _SAME_PORT]
-    if not waited:
-        causes += [(Code.NODE_MISSING, "the main node was never started, or failed first: read its log"), not_local]
-    summary = f"{job.topology.host(one.place.source) or 'a node'} cannot reach the main node at {where}"
-    here = _THIS_HOST.fullmatch(one["address"]) and "That address is each host's own: it is right on one node only."
-    return likely(Code.MAIN_UNREACHABLE, summary, one, waited, here, causes=causes, fix=CHECK)
-
-
 def _launchers(job: LoggedJob) -> list[Launch]:
     """The launches, unless they are the echoes of ranks, which rightly share a node rank."""
     launches = [launch for launch in job.topology.launches if launch.values.keys() & {"node_rank", "port"}]
@@ -234,7 +163,7 @@ def _all_hang(job: LoggedJob, launches: Sequence[Launch]) -> bool:
 
 
 def _each_meets_itself(launches: Sequence[Launch]) -> Finding | None:
-    local = [one for one in launches if _THIS_HOST.fullmatch(one.text("address")) and (one.number("nodes") or 1) > 1]
+    local = [one for one in launches if THIS_HOST.fullmatch(one.text("address")) and (one.number("nodes") or 1) > 1]
     if len(local) < 2:
         return None
     return likely(

@@ -5,24 +5,28 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from rankcall.diagnose import candidates as usual
 from rankcall.diagnose import fixes
+from rankcall.diagnose.candidates import Candidate
 from rankcall.diagnose.crash import out_of_step
-from rankcall.diagnose.guesses import LEFT, MISMATCH, STUCK, likely, proven
-from rankcall.diagnose.remedies import Remedy
-from rankcall.diagnose.secondary_failures import has_failed, is_bystander, is_timeout, said
+from rankcall.diagnose.guesses import guessed, likely, proven
+from rankcall.diagnose.secondary_failures import has_failed, is_timeout, said
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import EARLY, RERUN, LoggedJob, blame, first_timeout, is_chore, places
+from rankcall.logs.reconstruct.job import EARLY, FIND_THE_RANK, RERUN, LoggedJob, blame, first_timeout, is_chore, places
+from rankcall.logs.reconstruct.phase import Phase, phase
+from rankcall.logs.rules import hang_causes
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.failures import Ending
 from rankcall.model.finding import Finding
 from rankcall.model.ranks import UNKNOWN_RANK
 
-ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
-
-_BUSY = (Code.RANK_BUSY, "a rank worked by itself for longer than the timeout")
-_BLOCKED = (Code.DATA_PATH_BLOCKED, "a firewall, or the wrong interface, keeps the data from getting through")
-_P2P = (Code.GPU_P2P_BROKEN, "PCI ACS or the IOMMU swallows transfers between the GPUs")
+_NO_HINT = (Phase.TRAINING, Phase.UNKNOWN)
+_HELD_THE_GIL = Candidate(
+    Code.RANK_BUSY,
+    "a long native call held the GIL, and the job had not hung at all",
+    "Raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC, or set TORCH_NCCL_ENABLE_MONITORING=0.",
+)
 
 
 def build_lock(job: LoggedJob) -> Finding | None:
@@ -32,8 +36,8 @@ def build_lock(job: LoggedJob) -> Finding | None:
     if moved and not (one.place.follows(moved[-1].place) and "Loading" in moved[-1].text):
         return None  # A rank holds the lock and is building, or has loaded the extension since.
     causes = [
-        (Code.STALE_STATE, "a build that was killed left its lock file, and every rank waits for it to go"),
-        (Code.RANK_BUSY, "another job, or a node whose log is not here, is building in the same folder"),
+        usual.BUILD_LOCK._replace(fix=f"If nothing is building, delete what `find {one['folder']} -name lock` lists."),
+        Candidate(Code.RANK_BUSY, "another job, or a node whose log is not here, is building in the same folder"),
     ]
     return likely(
         Code.STALE_STATE,
@@ -42,7 +46,7 @@ def build_lock(job: LoggedJob) -> Finding | None:
         "No rank went on to build or load the extension.",
         job.log.first(Kind.CANCELLED, Kind.SIGNALLED),
         causes=causes,
-        fix=f"Look for lock files with `find {one['folder']} -name lock`. If nothing is building, delete them.",
+        fix="",
     )
 
 
@@ -52,13 +56,13 @@ def monitor_fired(job: LoggedJob) -> Finding | None:
         return None
     hung = [view for view in job.snapshot.ranks if is_timeout(view)]
     who = words.ranks([view.rank for view in hung] or [UNKNOWN_RANK])
-    causes = [
-        (Code.RANK_STUCK, "a thread held the GIL inside a CUDA call that never returned"),
-        MISMATCH,
-        (Code.GPU_FAULT, "a GPU hung: `dmesg -T` shows Xid lines"),
-    ]
+    seen = phase(job)
+    causes = [usual.ONE_RANK_CALL, usual.UNMATCHED_SEND, usual.UNTIDY_EXIT, usual.LINK_STALLED, _HELD_THE_GIL]
+    if seen.phase not in _NO_HINT:
+        causes = list(dict.fromkeys([*hang_causes.of_a_wait(job, seen.phase)[:2], *causes]))
     summary = f"{who} hung in a call to CUDA or NCCL, until torch's monitor ended the job"
-    return structs.replace(likely(Code.RANK_STUCK, summary, one, causes=causes, fix=RERUN), locations=places(hung))
+    found = guessed(proven(Code.RANK_STUCK, summary, seen.sign, one, fix=FIND_THE_RANK), causes, fixed=0)
+    return structs.replace(found, locations=places(hung))
 
 
 def stood_apart(job: LoggedJob) -> Finding | None:
@@ -70,7 +74,7 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
     """Some ranks timed out, and a few never did."""
     waiters = [view for view in job.snapshot.ranks if has_failed(view) and is_timeout(view)]
     named = _named_absent(job)
-    absent = named or ([] if job.log.thinned else _silent(job))
+    absent = named or (_silent(job) if job.shows_every_rank and not job.log.thinned else [])
     if not waiters or not absent:
         return None
     who, timeout = words.ranks(absent), first_timeout(job)
@@ -78,21 +82,23 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
     left = {view.rank for view in job.snapshot.ranks if view.ending == Ending(status=0)}
     work = _chore(job, absent, timeout)
     waited = f"{words.ranks(view.rank for view in waiters)} timed out"
-    fix = "Do that work before the job or on every rank, or raise the timeout (--collective_timeout)."
+    seen = phase(job)
+    causes = hang_causes.of_a_wait(job, seen.phase, absent)
+    busy = usual.WORKING_ALONE if job.stepped else usual.PREPARING
     if work and work["elapsed"] and timeout and (named or len(absent) == 1) and _lasted(work, timeout):
-        found = proven(Code.RANK_BUSY, f"{who} was still at work when {waited}", work, timeout, fix=fix)
+        found = proven(Code.RANK_BUSY, f"{who} was still at work when {waited}", work, timeout, fix=busy.fix)
     elif all(rank in left for rank in absent):
         summary = f"{who} had exited without an error when {waited}"
-        found = likely(Code.RANK_LEFT_EARLY, summary, timeout, causes=[LEFT, MISMATCH], fix=Remedy.EQUAL_STEPS.value)
+        causes = [usual.UNEVEN_STEPS, usual.ONE_RANK_CALL]
+        found = likely(Code.RANK_LEFT_EARLY, summary, timeout, causes=causes, fix="")
     elif work:
-        causes = [_BUSY, MISMATCH, STUCK]
         summary = f"{who} seems to have been at work when {waited}"
-        found = likely(Code.RANK_BUSY, summary, work, timeout, causes=causes, fix=f"{fix} {RERUN}")
+        causes = list(dict.fromkeys([busy, *causes]))[:3]
+        found = likely(Code.RANK_BUSY, summary, work, timeout, causes=causes, fix=RERUN)
     else:
         why = not named and f"No timeout was reported by {who}, though the launcher may just have been quicker."
-        summary = f"{waited} waiting for {who}"
-        fix = f"Look at what {who} does that the others do not: a save, an evaluation, a slow batch. {RERUN}"
-        found = likely(Code.RANK_STUCK, summary, *last, timeout, why, causes=[STUCK, _BUSY, MISMATCH, LEFT], fix=fix)
+        summary = f"{waited} waiting for {who}, {seen.phase.value}".rstrip(", ")
+        found = _ranked(Code.RANK_STUCK, summary, [seen.sign, *last, timeout, why], causes, seen.phase in _NO_HINT)
     return blame(found, job, absent, waiters)
 
 
@@ -160,57 +166,72 @@ def first_transfer(job: LoggedJob) -> Finding | None:
     works = [one for one in job.log.all(Kind.WORK) if "timeout" in one["what"]]
     ready = [one for one in job.log.all(Kind.NCCL_RANK) if one["stage"] == "COMPLETE"]
     routes = {one["route"]: one for one in job.log.all(Kind.NCCL_ROUTE)}
-    if job.trained or not (works or (ready and routes and job.ends_on(ready[-1].place))):
+    if (
+        job.trained
+        or phase(job).phase is Phase.PREPARING
+        or not (works or (ready and routes and job.ends_on(ready[-1].place)))
+    ):
         return None
     if works and not 0 < min(one.number("seq") or 0 for one in works) <= (EARLY if routes else 3):
         return None
-    stuck = min(works, key=lambda one: one.number("seq") or 0) if works else ready[-1]
-    if "NET/IB" in routes:
-        where, route = "over RDMA", routes.get("NET/IB")
-        causes = [(Code.RDMA_FAULT, "the adapter, the GID or the fabric is wrong"), _P2P]
-    elif job.topology.several_nodes:
-        where, route = "between the nodes", routes.get("NET/Socket")
-        causes = [_BLOCKED, (Code.MTU_MISMATCH, "small packets pass and large ones vanish"), _P2P]
-        if (stuck.number("seq") or 0) > 1 and (stuck.number("inputs") or 0) > ONE_PACKET:
-            causes[:2] = causes[1::-1]
-    elif "P2P" in routes or (not routes and len({one["rank"] for one in works}) == job.snapshot.world > 1):
-        where, route, causes = "between the GPUs", routes.get("P2P"), [_P2P, STUCK]
-    else:
+    one_node = not routes.keys() & {"NET/IB"} and not job.topology.several_nodes
+    if one_node and not ("P2P" in routes or (not routes and _all_waited(job))):
         return None
-    found = likely(
-        causes[0][0],
-        f"NCCL started, but its first transfers {where} never finished",
-        route,
-        stuck,
-        causes=[*causes, MISMATCH],
-        fix=fixes.NO_P2P if causes[0] is _P2P else fixes.TRY_THE_LINKS,
-    )
+    stuck = min(works, key=lambda one: one.number("seq") or 0) if works else ready[-1]
+    route = next((routes[name] for name in ("NET/IB", "NET/Socket", "P2P") if name in routes), None)
+    causes = hang_causes.of_a_wait(job, Phase.STARTING, everyone=_all_waited(job))
+    where = "between the GPUs" if one_node else "over RDMA" if "NET/IB" in routes else "between the nodes"
+    summary = f"NCCL started, but its first transfers {where} never finished"
+    found = likely(causes[0].code, summary, route, stuck, causes=causes, fix=fixes.TRY_THE_LINKS)
     return structs.replace(found, locations=places(job.snapshot.ranks))
 
 
-def undecided(job: LoggedJob) -> Finding:
-    """Ranks failed in communication, and nothing in the log shows why."""
-    failed = [view for view in job.snapshot.ranks if has_failed(view)]
-    timeout = first_timeout(job)
-    lost = (Code.NODE_LOST, "a node, or the network between two, went away")
-    if timeout and (ranks := {view.rank for view in failed if is_timeout(view)}):
-        everyone = len(ranks) == job.snapshot.world > 1 and UNKNOWN_RANK not in ranks
-        same = len({(one["seq"], one["op"], one["inputs"]) for one in job.log.all(Kind.WORK)}) == 1
-        who = "every rank" if everyone else words.ranks(ranks)
-        summary = f"{who} timed out{' in the same collective' * (same and len(ranks) > 1)}; the log does not show why"
-        hardware = (Code.GPU_FAULT, "a GPU hung, or fell off the bus: `dmesg -T` shows Xid lines")
-        link = lost if job.topology.several_nodes else (Code.GPU_P2P_BROKEN, "a link between two GPUs failed")
-        causes = [STUCK, MISMATCH, _BUSY, link]
-        if everyone:
-            causes = [hardware, link, MISMATCH] if timeout.kind is Kind.WORK else [link, MISMATCH]
-    elif any("NCCL error" in said(view) and not is_bystander(view) for view in failed):
-        summary = "NCCL failed, and its reason is not in the log (NCCL_DEBUG=WARN prints it)"
-        causes = [(Code.SHM_TOO_SMALL, "/dev/shm is too small, as in a container"), _BLOCKED]
-        causes = causes[::-1] if job.topology.several_nodes else [causes[0], _P2P]
+def _all_waited(job: LoggedJob) -> bool:
+    ranks = {view.rank for view in job.snapshot.ranks if has_failed(view) and is_timeout(view)}
+    return job.shows_every_rank and len(ranks) == job.snapshot.world > 1 and UNKNOWN_RANK not in ranks
+
+
+def timed_out(job: LoggedJob) -> Finding | None:
+    """Ranks gave up waiting, and the log does not show for whom."""
+    waiters = [view for view in job.snapshot.ranks if has_failed(view) and is_timeout(view)]
+    timeout, works = first_timeout(job), job.log.all(Kind.WORK)
+    if not (waiters or job.log.first(Kind.WORK_FAILED) or any("timeout" in one["what"] for one in works)):
+        return None
+    if not waiters and job.log.first(Kind.NCCL_FAILED):
+        return None
+    seen, everyone = phase(job), _all_waited(job)
+    ranks = {view.rank for view in waiters} - {UNKNOWN_RANK}
+    who = "every rank" if everyone else words.ranks(ranks) if ranks else "ranks"
+    calls = list(dict.fromkeys(one["op"] + f" #{one['seq']}" * bool(one["seq"]) for one in works))
+    if _in_different_calls(job):
+        code, causes = Code.COLLECTIVE_MISMATCH, hang_causes.of_a_mismatch(job, seen.phase, ())
+        what = "the ranks timed out in different calls"
     else:
-        summary = "ranks failed while communicating, and these logs do not show who failed first"
-        causes = [(Code.RANK_CRASHED, "a rank failed whose output is not here: pass every node's log"), lost]
-        causes += [LEFT, MISMATCH]
-    quote = timeout or job.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED) or "".join(map(said, failed[:1]))[:400]
-    found = likely(Code.CAUSE_UNKNOWN, summary, quote, causes=causes, fix=RERUN)
-    return structs.replace(found, locations=places(failed))
+        causes = hang_causes.of_a_wait(job, seen.phase, everyone=everyone)
+        code = Code.CAUSE_UNKNOWN if seen.phase in _NO_HINT else causes[0].code
+        what = f"{who} timed out " + (f"in {words.listing(calls, 3)}" if calls else "waiting for the others")
+    summary = f"the job hung {seen.phase.value}".rstrip() + f": {what}"
+    quotes: list[object] = [*list({one["op"]: one for one in works}.values())[:2], job.log.first(Kind.GLOO_TIMEOUT)]
+    quotes = quotes if works else [timeout or said(waiters[0])[:400]]
+    unclear = code is Code.CAUSE_UNKNOWN and not everyone
+    return structs.replace(_ranked(code, summary, [seen.sign, *quotes], causes, unclear), locations=places(waiters))
+
+
+def _in_different_calls(job: LoggedJob) -> bool:
+    """Sends and receives rightly differ, and so do the calls of groups that have different members."""
+    works = job.log.all(Kind.WORK)
+    if any(
+        one["op"] in ("SEND", "RECV", "COALESCED") or one.place.rank not in (None, one.number("rank")) for one in works
+    ):
+        return False
+    first_ops = {one["rank"]: one["op"] for one in reversed(works)}
+    return len(set(first_ops.values())) > 1 or bool(works and job.log.first(Kind.GLOO_TIMEOUT))
+
+
+def _ranked(
+    code: Code, summary: str, evidence: Sequence[object], causes: Sequence[Candidate], unclear: bool
+) -> Finding:
+    """Where nothing points to one cause, the fix is the way to find it."""
+    if unclear:
+        return guessed(proven(code, summary, *evidence, fix=FIND_THE_RANK), causes, fixed=0)
+    return likely(code, summary, *evidence, causes=causes, fix=RERUN)

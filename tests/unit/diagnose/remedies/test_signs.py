@@ -81,7 +81,7 @@ MISSING = "FileNotFoundError: [Errno 2] No such file or directory: 'x'"
 def test_error_gets_its_remedy(error, host, innermost, remedy):
     file, _, function = innermost.partition(":")
     failed = RankView(rank=1, host=host, raised=Raised(*error.split(": ", 1), [Frame(file, 1, function)]))
-    advice = remedies.for_error(error, [failed], JobSnapshot(world=2, ranks=[RankView(rank=0, host="a"), failed]))
+    advice = remedies.for_error([failed], JobSnapshot(world=2, ranks=[RankView(rank=0, host="a"), failed]))
     assert (advice and advice.remedy) is remedy
 
 

@@ -1,0 +1,165 @@
+"""Ranks or nodes that did not all meet at the main address, for a reason that the log does not prove."""
+
+import re
+from collections.abc import Sequence
+
+from rankcall.diagnose import fixes
+from rankcall.diagnose.candidates import PEER_DIED, PREPARING, Candidate
+from rankcall.diagnose.fixes import CHECK_THE_NODES as CHECK
+from rankcall.diagnose.guesses import likely, proven
+from rankcall.logs.model import Kind, Match
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob, first_timeout
+from rankcall.model import words
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+
+THIS_HOST = re.compile(r"localhost|127\.[\d.]+|::1")
+_SAME_PORT = Candidate(
+    Code.PORT_MISMATCH,
+    "the nodes were given different ports, or different main addresses",
+    "Give every node the same main address and port, and the same rendezvous id.",
+)
+_FIREWALL = Candidate(
+    Code.MAIN_UNREACHABLE,
+    "a firewall, or the lack of a route, keeps a node from the main port",
+    "Give every node an address of the main node that it can reach, and open the main port to them.",
+)
+_NOT_STARTED = Candidate(
+    Code.NODE_MISSING,
+    "fewer nodes or ranks were started than the job is set to have",
+    "Run the launcher on every node (under Slurm, with `srun`), each with its own node rank, and make the number of "
+    "nodes and the world size match what is started.",
+)
+_NOT_LOCAL = Candidate(
+    Code.MAIN_ADDRESS_NOT_LOCAL,
+    "the address is not the main node's own, so no node listens there",
+    "Set the main address to the IP address of the node with rank 0; on one node, to 127.0.0.1. With the c10d "
+    "rendezvous, that node must know the address as its own, or be given `--rdzv_conf is_host=1`.",
+)
+_SAME_NODE_RANK = Candidate(
+    Code.DUPLICATE_NODE_RANK,
+    "two nodes were given the same node rank",
+    "Give each node its own --node_rank (machine_rank). Under srun, each task must expand $SLURM_NODEID itself.",
+)
+_OWN_ADDRESS = Candidate(
+    Code.CONFIG_INVALID,
+    "the job has several nodes, and this one was left with the default main address",
+    "Give every node the main node's name or IP address (--master_addr, --main_process_ip).",
+)
+_OTHER_GROUPS = Candidate(
+    Code.COLLECTIVE_MISMATCH,
+    "the ranks create different process groups",
+    "Call `new_group` on every rank, in the same order, also on ranks that are not its members.",
+)
+NEVER_MET = [_NOT_STARTED, _FIREWALL, _SAME_PORT, PEER_DIED, PREPARING]
+
+
+def nodes_never_met(job: LoggedJob) -> Finding | None:
+    if job.own_faults or job.trained:
+        return None
+    dials = job.log.all(Kind.DIAL_FAILED)
+    waited = job.log.first(Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT)
+    if dials and (job.failed or job.ends_on(dials[-1].place)):
+        return _unreachable(job, dials, waited)
+    waiting = [one for one in job.log.all(Kind.BARRIER_WAITING) if job.ends_on(one.place)]
+    if len(waiting) > 1 and not waited:  # torch repeats the line every 10 s, also while a slow rank is on its way.
+        summary = f"the log ends with only {waiting[-1]['joined']} of {waiting[-1]['wanted']} ranks joined"
+        causes = [_NOT_STARTED, PEER_DIED, PREPARING]
+        return likely(Code.NODE_MISSING, summary, waiting[-1], causes=causes, fix=CHECK)
+    if found := _lightning_waits(job):
+        return found
+    if not job.failed:
+        return None
+    if waited and (waited.number("group") or 0) > 1:  # All ranks had met for the first group.
+        summary = f"only {waited['joined']} of {waited['wanted']} ranks came to create process group {waited['group']}"
+        return likely(Code.RANK_STUCK, summary, waited, causes=[PREPARING, PEER_DIED, _OTHER_GROUPS], fix=RERUN)
+    if waited and int(waited["joined"]) > int(waited["wanted"]):
+        summary = f"{waited['joined']} processes joined a job of {waited['wanted']}"
+        causes = [
+            Candidate(Code.CONFIG_MISMATCH, "more ranks were started than the world size says", "Make the two agree."),
+            Candidate(Code.STALE_STATE, "ranks of an earlier job still use the same port", fixes.ANOTHER_PORT),
+        ]
+        return likely(Code.CONFIG_MISMATCH, summary, waited, causes=causes, fix=CHECK)
+    if waited and (found := _too_few_started(job, waited)):
+        return found
+    keys = [one for one in job.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_launcher(job, one)]
+    # Node 0 gets as far as the role_info keys only once the full number of launchers has connected.
+    if not waited and (roles := next((one for one in keys if "role_info/0, " in one["keys"]), None)):
+        causes = [
+            _SAME_NODE_RANK,
+            Candidate(Code.CONFIG_MISMATCH, "a node rank is out of range, or the nodes differ in --nnodes"),
+        ]
+        summary = "every launcher connected, but one node rank was never claimed"
+        return likely(Code.DUPLICATE_NODE_RANK, summary, roles, causes=causes, fix=CHECK)
+    if one := waited or job.log.first(Kind.RENDEZVOUS_TIMEOUT) or next(iter(keys), None):
+        count = f"only {one['joined']} of {one['wanted']} joined" if one["joined"] else "not every node joined"
+        return likely(Code.NODE_MISSING, f"{count} before the timeout", one, causes=NEVER_MET, fix=CHECK)
+    if lost := job.raised_with(Kind.RENDEZVOUS_LOST):
+        causes = [_NOT_LOCAL, _FIREWALL, _SAME_PORT, PEER_DIED]
+        return likely(
+            Code.MAIN_UNREACHABLE, "a launcher cannot reach the rendezvous", lost[0], causes=causes, fix=CHECK
+        )
+    return None
+
+
+def _lightning_waits(job: LoggedJob) -> Finding | None:
+    """Each rank of Lightning's prints a line before it joins, and the next once all have."""
+    joining = job.log.all(Kind.JOINING)
+    if not joining or job.log.first(Kind.JOINED) or first_timeout(job) or not job.ends_on(joining[-1].place, 3):
+        return None
+    count, wanted = len({one["rank"] for one in joining}), int(joining[-1]["wanted"])
+    if count >= wanted or (job.failed and not job.log.first(Kind.CANCELLED, Kind.SIGNALLED)):
+        return None
+    fix = "Under Slurm, start the script with `srun`, and make --ntasks-per-node equal Lightning's `devices`."
+    causes = [_NOT_STARTED._replace(fix=fix), *NEVER_MET[1:]]
+    summary = f"the log ends with only {count} of {wanted} ranks started, and those wait for the rest"
+    return likely(Code.NODE_MISSING, summary, joining[-1], causes=causes, fix=CHECK)
+
+
+def _too_few_started(job: LoggedJob, waited: Match) -> Finding | None:
+    """Every node is here, and all the ranks that they started have joined."""
+    launches = [launch for launch in job.topology.launches if launch.number("ranks")]
+    started = sum(launch.number("ranks") or 0 for launch in launches)
+    if {launch.number("nodes") for launch in launches} != {len(launches)} or started != waited.number("joined"):
+        return None
+    return proven(
+        Code.CONFIG_MISMATCH,
+        f"the nodes started {started} ranks in all, but the ranks wait for {waited['wanted']}",
+        *(launch.values["ranks"][1] for launch in launches[:4]),
+        waited,
+        fix="Make the total (num_processes, WORLD_SIZE) the sum of the nodes' ranks. For unequal nodes, leave "
+        "it out and use --nproc_per_node.",
+    )
+
+
+def _in_launcher(job: LoggedJob, one: Match) -> bool:
+    return any(
+        trace.place == one.place and any("torch/distributed/elastic/" in frame.file for frame in trace.stack[:4])
+        for trace in job.log.traces[:256]
+    )
+
+
+def _unreachable(job: LoggedJob, dials: Sequence[Match], waited: Match | None) -> Finding:
+    one = next((dial for dial in reversed(dials) if dial["address"]), dials[0])
+    if one["address"].isdecimal():
+        summary = f"the main node's name, {one['address']}, has only digits, and is taken for an IP address"
+        fix = "Give the main node's real IP address (--master_addr); on one node, 127.0.0.1. Or rename the host."
+        return proven(Code.NAME_UNRESOLVABLE, summary, one, fix=fix)
+    if one["port"] == "0":
+        fix = "Give the job a free port by its number (--master_port, --main_process_port)."
+        return proven(Code.CONFIG_INVALID, "the ranks dial port 0, at which nothing can listen", one, fix=fix)
+    where = words.endpoint(one["address"], int(one["port"])) if one["address"] else "the main address"
+    sources = {dial.place.source for dial in dials}
+    main_dialled = any(job.topology.setting(source, "node_rank") == 0 for source in sources)
+    everyone = len(sources) > 1 and job.topology.setting(one.place.source, "nodes") == len(sources)
+    if (main_dialled or everyone) and not waited:
+        summary = f"no node can reach {where}, not even the main node"
+        return likely(Code.MAIN_ADDRESS_NOT_LOCAL, summary, one, causes=[_NOT_LOCAL, _FIREWALL], fix=CHECK)
+    causes = [_FIREWALL, _SAME_PORT]
+    if not waited:
+        causes += [_NOT_LOCAL, _NOT_STARTED, PEER_DIED]
+    if THIS_HOST.fullmatch(one["address"]):
+        causes = [_OWN_ADDRESS, PEER_DIED, _NOT_STARTED, _SAME_PORT, PREPARING]
+    summary = f"{job.topology.host(one.place.source) or 'a node'} cannot reach the main node at {where}"
+    here = THIS_HOST.fullmatch(one["address"]) and "That address is each host's own: it is right on one node only."
+    return likely(Code.MAIN_UNREACHABLE, summary, one, waited, here, causes=causes, fix=CHECK)

@@ -1,0 +1,72 @@
+"""The last resort: errors in communication that give no reason, and failures with no error at all."""
+
+import re
+
+from msgspec import structs
+
+from rankcall.diagnose import candidates as usual
+from rankcall.diagnose.candidates import Candidate
+from rankcall.diagnose.crash import gpu_memory, wording
+from rankcall.diagnose.guesses import likely
+from rankcall.diagnose.remedies import Remedy
+from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
+from rankcall.logs.model import Kind
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob, first_timeout, places
+from rankcall.logs.reconstruct.recovery import FAILURES
+from rankcall.logs.reconstruct.snapshot import is_launchers
+from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
+
+_NCCL_FAILED = re.compile(r"NCCL error|nccl[A-Z]\w+Error")
+_GPU_FULL = Candidate(Code.GPU_OUT_OF_MEMORY, "the GPU had no memory left for NCCL's buffers", gpu_memory.FIX)
+_OTHER_CUDA = Candidate(
+    Code.GPU_UNAVAILABLE,
+    "torch's NCCL is built for a CUDA or a GPU that this node lacks, or another NCCL hides it",
+    "Install a torch built for this driver and these GPUs, and take other NCCL versions off LD_LIBRARY_PATH.",
+)
+
+
+def in_communication(job: LoggedJob) -> Finding:
+    """Ranks failed in communication, and nothing in the log shows why."""
+    failed = [view for view in job.snapshot.ranks if has_failed(view)]
+    errors = [text for view in failed if _NCCL_FAILED.search(text := said(view)) and not is_bystander(view)]
+    quote = (
+        first_timeout(job) or job.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED) or "".join(map(said, failed[:1]))[:400]
+    )
+    if errors:
+        summary, fix = "NCCL failed, and gave no reason that names the cause", Remedy.NCCL_REASON.value
+        causes = _behind_nccls_error(errors[0], job)
+    else:
+        summary, fix = "ranks lost their connection to another, and these logs do not show who failed first", RERUN
+        causes = [usual.PEER_DIED, usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.NODE_LOST]
+        if not job.trained:
+            causes[1:] = [usual.WRONG_INTERFACE, usual.FIREWALL, usual.PREPARING, usual.UNEVEN_STEPS]
+    found = likely(Code.CAUSE_UNKNOWN, summary, quote, causes=causes, fix=fix)
+    return structs.replace(found, locations=places(failed))
+
+
+def _behind_nccls_error(error: str, job: LoggedJob) -> list[Candidate]:
+    """The error holds at least the class of the failure, in the words of ncclGetErrorString."""
+    network = [usual.WRONG_INTERFACE, usual.FIREWALL, usual.RDMA]
+    if "invalid usage" in error or "ncclInvalidUsage" in error:
+        return [usual.SAME_GPU, _OTHER_CUDA, usual.WRONG_INTERFACE]
+    if "unhandled cuda error" in error or "ncclUnhandledCudaError" in error:
+        return [_GPU_FULL, _OTHER_CUDA, usual.P2P, usual.SAME_GPU]
+    if job.trained:
+        return [usual.PEER_DIED, usual.NODE_LOST, usual.RDMA, usual.SMALL_SHM]
+    if job.topology.several_nodes:
+        return [*network, usual.SMALL_SHM]
+    return [usual.SMALL_SHM, usual.WRONG_INTERFACE, usual.P2P, usual.RDMA]
+
+
+def failed_somehow(job: LoggedJob) -> Finding | None:
+    """A launcher or a scheduler reports a failure, and no rank's error is in the log."""
+    if any(map(has_failed, job.snapshot.ranks)):
+        return None
+    traces = [trace for trace in job.log.traces if is_launchers(trace)]
+    if traces and (raised := traces[0].raised) and "ChildFailedError" not in raised.type:
+        summary = f"the launcher failed with {wording.headline(raised)}"
+        return likely(Code.CAUSE_UNKNOWN, summary, traces[0].place, causes=[usual.PEER_DIED], fix=RERUN)
+    summary = "the job failed, but this part of its output does not show why"
+    fix = f"Pass the whole output of every node. {RERUN}"
+    return likely(Code.CAUSE_UNKNOWN, summary, job.log.first(*FAILURES), causes=[], fix=fix)
