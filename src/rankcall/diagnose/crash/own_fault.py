@@ -30,15 +30,15 @@ def cause(culprits: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None
 
 
 def on_its_way_out(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None:
-    """The exception that all these ranks are handling, for a job that has already failed or timed out for lack of them.
+    """The cause if all these ranks are handling an exception, in a job that has failed or timed out for lack of them.
 
     A `finally` block, a teardown that blocks or a slow clean-up keeps the exception from reaching any hook. The script
     may also have meant to carry on after it, so it is proof only once the rank has destroyed its process groups.
     """
     unwinding = [structs.replace(view, raised=view.handling, ending=None) for view in views if view.handling]
-    if len(unwinding) < len(views) or any(map(is_bystander, unwinding)):
-        return None
-    if not (found := cause(unwinding, snapshot)):
+    # Ranks that lost a failed one run the same `finally` block.
+    own = [view for view in unwinding if not is_bystander(view)]
+    if len(unwinding) < len(views) or not (found := cause(own, snapshot)):
         return None
     found = found.noting(
         "The exception had not yet ended the process: an `except` or `finally` block was still running."
