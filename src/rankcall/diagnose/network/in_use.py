@@ -31,15 +31,16 @@ def in_use(suspect: Finding, views: Sequence[RankView], backend: str | None = No
 
 
 def _has_connected(path: BrokenPath, views: Sequence[RankView]) -> bool:
-    """Whether ranks at all of its ends have made a group together, on a backend that connects every pair as it does."""
-    if not backends.of(path.backend).connects_all_pairs:
-        return False
-    return bool(set.intersection(*(_groups_made(path.backend, end, views) for end in path.ends)))
+    """Whether ranks at all of its ends are connected in one group."""
+    return bool(set.intersection(*(_connected_groups(path.backend, end, views) for end in path.ends)))
 
 
-def _groups_made(backend: str, end: PathEnd, views: Sequence[RankView]) -> set[tuple[str, str, str]]:
+def _connected_groups(backend: str, end: PathEnd, views: Sequence[RankView]) -> set[tuple[str, str, str]]:
     groups = (group for view in views if end.first_rank <= view.rank <= end.last_rank for group in view.groups)
-    return {group.key for group in groups if group.backend == backend and group.name and not group.forming}
+    made = [group for group in groups if group.backend == backend and group.name and not group.forming]
+    if not backends.of(backend).connects_all_pairs:  # It connects at the first collective, if not later.
+        made = [group for group in made if any(call.done and call.number for call in group.calls)]
+    return {group.key for group in made}
 
 
 def _runs_on(path: BrokenPath, views: Sequence[RankView]) -> bool:
