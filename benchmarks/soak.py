@@ -40,10 +40,12 @@ KINDS = {
     "ddp": 14, "long_save": 15, "pdb": 13, "fork_loader": 14, "late_node": 11, "slow_start": 11, "spawn_loader": 7,
     "fsdp2": 7, "trainer": 4, "deepspeed": 4, "torch_compile": 4,
     "producer_thread": 12, "listener_thread": 12, "caught_timeout": 12, "hook_exits_zero": 12,
+    # Look-alikes of jobs that slow down or stall.
+    "evaluates_and_saves": 6, "evaluates_without_optimizer": 6, "all_download": 5, "all_wait_for_children": 5,
     # Look-alikes of jobs that train wrongly, from tests/support/training/healthy.py.
-    "local_sgd": 1, "post_local_sgd": 1, "zero_redundancy_optimizer": 1, "optimizer_sharded_by_hand": 1,
-    "tensor_parallel": 1, "pipeline_parallel": 1, "experts": 1, "gan": 1, "lora": 1, "ema_on_the_main_rank": 1,
-    "fp16": 1, "accumulation_and_validation": 1, "fsdp2_with_replicas": 1,
+    "local_sgd": 2, "post_local_sgd": 2, "zero_redundancy_optimizer": 2, "optimizer_sharded_by_hand": 2,
+    "tensor_parallel": 2, "pipeline_parallel": 2, "experts": 2, "gan": 2, "lora": 2, "ema_on_the_main_rank": 2,
+    "fp16": 2, "accumulation_and_validation": 2, "fsdp2_with_replicas": 2,
 }  # fmt: skip
 # What may truly be said of a healthy job. Any other code is an accusation, and so is any error.
 NOTICES = {"rank-stuck", "rank-busy", "rank-slow", "node-missing", "main-unreachable", "link-slow"}

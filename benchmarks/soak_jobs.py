@@ -4,9 +4,12 @@ import atexit
 import contextlib
 import datetime
 import os
+import socket
+import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import healthy
 import torch
@@ -16,6 +19,9 @@ from torch.nn.parallel import DistributedDataParallel as Model
 
 PAUSE = float(os.environ["SOAK_PAUSE"])
 LAGGARD = int(os.environ["SOAK_RANK"])
+LONG = 90  # Seconds. Enough for job-slowed to learn a pace and speak, and for job-stalled to speak.
+TRICKLE = f"import os, time\nfor _ in range({LONG * 4}): os.write(1, bytes(4096)), time.sleep(0.25)"
+PREPARE = f"import time\nend = time.time() + {LONG}\nwhile time.time() < end: sum(range(400_000)), time.sleep(0.1)"
 
 
 class Samples(torch.utils.data.Dataset):
@@ -101,6 +107,49 @@ def hook_exits_zero(model: Model) -> None:
     """The script ends in an exception, which its hook turns into a success: see the last lines of this file."""
     earlier = sys.excepthook
     sys.excepthook = lambda *error: (earlier(*error), sys.exit(0))
+    train(model, 5)
+
+
+def in_phases(model: Model, step: Callable[[], object]) -> None:
+    """A slow warm-up, and then steps with an evaluation and a save after every twentieth."""
+    began, number, is_over = time.monotonic(), 0, torch.zeros(())
+    while not is_over:
+        for _ in range(20):
+            number += 1
+            time.sleep(0.2 + 1 / number)
+            step()
+        for _ in range(5):
+            time.sleep(0.5)
+            dist.all_reduce(torch.ones(1))
+        if RANK == LAGGARD:
+            torch.save(model.state_dict(), "checkpoint.pt")
+            time.sleep(2)
+        dist.broadcast(is_over.fill_(time.monotonic() - began > LONG), 0)
+
+
+def evaluates_and_saves(model: Model) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    in_phases(
+        model, lambda: (model(torch.randn(8, 64)).square().mean().backward(), optimizer.step(), model.zero_grad())
+    )
+
+
+def evaluates_without_optimizer(model: Model) -> None:
+    in_phases(model, lambda: train(model, 1))
+
+
+def all_download(model: Model) -> None:
+    """Every rank waits in `recv` for a slow server, which is no child of its own."""
+    ours, theirs = socket.socketpair()
+    subprocess.run(["setsid", "--fork", sys.executable, "-S", "-c", TRICKLE], stdout=theirs, check=True)
+    theirs.close()
+    while ours.recv(1 << 16):
+        pass
+    train(model, 5)
+
+
+def all_wait_for_children(model: Model) -> None:
+    subprocess.run([sys.executable, "-S", "-c", PREPARE], check=True)
     train(model, 5)
 
 
