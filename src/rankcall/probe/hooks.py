@@ -11,7 +11,7 @@ import os
 import time
 from typing import Any, Callable
 
-from . import backends, state, training
+from . import backends, model_state, state, training
 from .groups import Group, GroupRegistry, registry
 from .session import current
 
@@ -26,6 +26,7 @@ def install(torch: Any) -> None:
     wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
         (c10d, "_new_process_group_helper", functools.partial(_forming, torch)),
         (c10d, "_update_default_pg", functools.partial(_parting, c10d)),
+        (torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", _reducing),
         (c10d.Work, "wait", _waiting),
         (c10d.ProcessGroup, "send", functools.partial(_posting, "send")),
         (c10d.ProcessGroup, "recv", functools.partial(_posting, "recv")),
@@ -113,6 +114,15 @@ def _parting(c10d: Any, original: Callable[..., Any]) -> Callable[..., Any]:
             state.contained(note_counts)
             time.sleep(PARTING)
         return original(group)
+
+    return wrapper
+
+
+def _reducing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(self, *arguments, **keywords)
+        state.contained(model_state.wrappers.add, self)
+        return result
 
     return wrapper
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import sys
-import time
 import weakref
 from types import FrameType
 from typing import Any, Sequence
@@ -13,14 +11,12 @@ from typing import Any, Sequence
 from . import stacks
 
 MAX_NAMES = 20
-SEARCH_EVERY = 30.0  # Seconds. A search for DDP's instances walks every object, and holds the GIL.
 
 _MODULE = "torch/nn/modules/module.py"
 _BACKWARD = ("torch/autograd/graph.py", "torch/autograd/__init__.py")
 _UNMARKED = re.compile(r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)")  # reducer.cpp
 
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-_searched_at = -SEARCH_EVERY
+wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # Each DistributedDataParallel that has its reducer.
 
 
 def sharded_modules(frames: Sequence[FrameType]) -> list[tuple[str, int]]:
@@ -52,7 +48,7 @@ def unused_parameters() -> list[str]:
     frames = (frame for innermost in sys._current_frames().values() for frame in stacks.chain(innermost))
     if any(frame.f_code.co_filename.endswith(_BACKWARD) for frame in frames):
         return []
-    for wrapper in _ddp_wrappers():
+    for wrapper in list(wrappers):
         try:
             wrapper._check_reducer_finalized()
         except RuntimeError as error:
@@ -64,13 +60,3 @@ def unused_parameters() -> list[str]:
                 ]
                 return [trained[int(index)] for index in found[1].split()[:MAX_NAMES]]
     return []
-
-
-def _ddp_wrappers() -> list[Any]:
-    global _searched_at
-    kind = getattr(sys.modules.get("torch.nn.parallel.distributed"), "DistributedDataParallel", None)
-    if kind is not None and not _wrappers and time.monotonic() - _searched_at >= SEARCH_EVERY:
-        _searched_at = time.monotonic()
-        kinds = (kind, *kind.__subclasses__())
-        _wrappers.update(found for found in gc.get_referrers(*kinds) if type(found) in kinds)
-    return [wrapper for wrapper in _wrappers if "reducer" in vars(wrapper)]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 QUIET_SAMPLES = 4  # While a rank keeps moving, or keeps still, it reports at one sample in so many.
-STALLED = 0.5  # Seconds without a move before the model is searched, which is too slow for a rank that runs.
+STALLED = 0.5  # Seconds without a move before DDP's reducer is asked, which a rank that runs is using.
 MAX_DUMPS = 12  # Kept of each process under --keep_dumps: the latest.
 LINGER = 0.3  # After Gloo's abort, for the other ranks to reach the same call, so that a majority shows.
 _OWN_SIGNALS = {state.STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}

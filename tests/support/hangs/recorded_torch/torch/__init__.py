@@ -37,6 +37,7 @@ def set_num_threads(count):
     pass
 
 
+nn = SimpleNamespace(parallel=SimpleNamespace(DistributedDataParallel=None))
 accelerator = SimpleNamespace(Graph=Graph)
 cuda = SimpleNamespace(CUDAGraph=CUDAGraph)
 _C = SimpleNamespace(_distributed_c10d=SimpleNamespace(_dump_nccl_trace=_dump_nccl_trace))
