@@ -26,7 +26,7 @@ class _Rank:
         self.progress, self.moved_at, self.counted_at = progress, now, now
         self.lap: Lap | None = None
         self.waiting_share: float | None = None
-        self._lap_began: Progress | None = None
+        self._lap_began: tuple[float, Progress] | None = None
         self._sampled = now, progress
 
     def hear(self, progress: Progress, now: float) -> Lap | None:
@@ -41,12 +41,13 @@ class _Rank:
         if (progress.steps, _amount(progress)) == (earlier.steps, _amount(earlier)):
             return None
         self.moved_at = self.counted_at = now
-        start, of_steps = self._lap_began, bool(progress.steps)
+        at = progress.clock / 1000 or now  # An older recording has only the time at which a report arrived.
+        (began, start), of_steps = self._lap_began or (at, None), bool(progress.steps)
         # A count falls when a group is destroyed, or when a rank's shell runs a second script.
         if start is None or bool(start.steps) != of_steps or _amount(progress) < _amount(earlier):
-            self._lap_began, self.lap = progress, None
-        elif (seconds := (progress.clock - start.clock) / 1000) >= WINDOW:
-            self._lap_began, self.lap = progress, Lap(seconds, _amount(progress) - _amount(start), of_steps)
+            self._lap_began, self.lap = (at, progress), None
+        elif at - began >= WINDOW:
+            self._lap_began, self.lap = (at, progress), Lap(at - began, _amount(progress) - _amount(start), of_steps)
             return self.lap
         return None
 
