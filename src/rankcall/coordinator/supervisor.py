@@ -7,12 +7,8 @@ from typing import TypeVar
 from msgspec import structs
 
 from rankcall.coordinator.actions import EVERYONE, Send
-from rankcall.coordinator.job_progress import JobProgress
-from rankcall.coordinator.job_slowdown import SlowdownWatch
-from rankcall.coordinator.job_stall import StallWatch
+from rankcall.coordinator.attempt import Attempt
 from rankcall.coordinator.liveness import Liveness
-from rankcall.coordinator.training import TrainingJudge
-from rankcall.coordinator.watchdog import Watchdog
 from rankcall.diagnose import agent_faults
 from rankcall.diagnose.crash.root_cause import awaits_status, root_cause
 from rankcall.diagnose.job import stalled, status
@@ -55,42 +51,6 @@ class _PendingSnapshot:
     views: dict[int, Sequence[RankView]] = field(default_factory=dict)
 
 
-class _Attempt:
-    def __init__(self, number: int, plan: Plan) -> None:
-        self.number = number
-        self.watchdog, self.training = Watchdog(plan.policy), TrainingJudge(plan)
-        self.progress, self.stall, self.slowdown = JobProgress(), StallWatch(plan), SlowdownWatch(plan.world)
-        self.failed: list[int] = []  # Ranks, in the order that we heard of them.
-        self.failed_at = self.judge_at = 0.0
-        self.status_due: float | None = None  # When we stop waiting for a leaving rank's exit status.
-        self.finished: dict[int, Sequence[RankView]] = {}
-        self.ready: set[int] = set()  # For the next attempt.
-        self.latest: dict[int, RankView] = {}  # The last view of each rank that has only waited or idled since.
-        # A signal that waits for a snapshot before it is passed on, and how long the ranks had been idle when it came.
-        self.signal: tuple[messages.Leaving, float] | None = None
-        self.stop: Stop | None = None
-        self.over = False
-
-    def hear_beat(self, node: int, beat: messages.Beat, now: float) -> None:
-        self.watchdog.heard(beat.progress, now)
-        self.stall.heard(node, beat.idleness, now)
-        if lap := self.progress.heard(beat.progress, now):
-            self.slowdown.completed(lap)
-        if self.latest and not beat.idleness and not any(progress.gone for progress in beat.progress):
-            for progress in beat.progress:
-                if not progress.waiting:
-                    self.latest.pop(progress.rank, None)
-
-    def wants_snapshot(self, now: float) -> bool:
-        return self.watchdog.wants_snapshot(now) or self.stall.wants_snapshot(now) or self.slowdown.is_due
-
-    def before_signal(self, view: RankView) -> RankView:
-        """A scheduler signals ranks and launcher at once. An earlier view holds for a rank that has not moved since."""
-        earlier, progress = self.latest.get(view.rank), self.progress.of(view.rank)
-        unmoved = earlier and progress and earlier.moves == progress.moves
-        return earlier if earlier and unmoved and (view.ending or not view.stack) else view
-
-
 class Supervisor:
     """The main node's supervisor hears all nodes. A node that has lost the main node runs one that hears only itself.
 
@@ -114,7 +74,7 @@ class Supervisor:
         self._plan, self._judge, self._linger = plan, judge, linger
         self._nodes = frozenset(range(len(plan.members)))
         self._liveness = Liveness(plan, linked, now)
-        self._attempt = _Attempt(attempt, plan)
+        self._attempt = Attempt(attempt, plan)
         self._pending: _PendingSnapshot | None = None
         self._snapshots = 0
         self._hardware: dict[int, NodeView | None] = {}  # What each node told last.
@@ -340,7 +300,7 @@ class Supervisor:
         if attempt.stop and attempt.stop.final:
             return []
         if attempt.ready == self._nodes:
-            self._attempt, self._pending = _Attempt(attempt.number + 1, self._plan), None
+            self._attempt, self._pending = Attempt(attempt.number + 1, self._plan), None
             self._record_beginning()
             return [Send(EVERYONE, Start(self._attempt.number))]
         if gone := [node for node in self._liveness.absent if self._liveness.silent_for(node, now) > RESTART_TIMEOUT]:

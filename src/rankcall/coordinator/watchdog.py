@@ -8,6 +8,7 @@ from rankcall.coordinator.stragglers import StragglerDetector
 from rankcall.coordinator.wait_times import WaitTimes
 from rankcall.diagnose.crash import own_fault
 from rankcall.diagnose.hang import rules, stalls
+from rankcall.diagnose.hang.awaited import is_in_background
 from rankcall.diagnose.hang.wait_graph import Waits
 from rankcall.diagnose.host import hardware_faults
 from rankcall.model import words
@@ -229,7 +230,7 @@ class Watchdog:
         timeout = self.policy.hang_timeout
         if not timeout or waited < timeout:
             return None
-        if all(stalls.is_in_background(waits, rank) and waits.views[rank].is_working for rank in waits.of) and waits.of:
+        if all(is_in_background(waits, rank) and waits.views[rank].is_working for rank in waits.of) and waits.of:
             return None  # Their main threads are at work.
         for finding in filter(self._heeds, (stall.finding for stall in found)):
             # A rank that goes on communicating with others is making the job's progress, however long some wait.

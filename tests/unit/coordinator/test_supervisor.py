@@ -2,6 +2,7 @@ import pytest
 
 from rankcall.coordinator import supervisor as module
 from rankcall.coordinator.supervisor import Supervisor
+from rankcall.coordinator.watchdog import Watchdog
 from rankcall.model.codes import Code
 from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import Finding, Severity
@@ -124,7 +125,7 @@ def test_flood_of_notices_is_not_passed_on_and_none_can_be_an_error():
 
 
 def test_bug_in_a_rule_costs_one_warning_and_a_failed_job_is_still_stopped(monkeypatch):
-    monkeypatch.setattr(module.Watchdog, "wants_snapshot", lambda *_: 1 / 0)
+    monkeypatch.setattr(Watchdog, "wants_snapshot", lambda *_: 1 / 0)
     monkeypatch.setattr(module, "root_cause", lambda *_: 1 / 0)
     job = Job()
     job.run(10)

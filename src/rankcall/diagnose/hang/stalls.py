@@ -1,24 +1,21 @@
 """A stall that nothing proves to be a hang: who waits for whom, and what that rank is doing."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
 from rankcall.diagnose import remedies
-from rankcall.diagnose.hang import call_names, early_exit, gpu_waits
-from rankcall.diagnose.hang.wait_graph import Wait, Waits, has_left
-from rankcall.diagnose.locations import locations, user_frame
-from rankcall.model import backends, words
-from rankcall.model.calls import Frame
+from rankcall.diagnose.hang import call_names, doings, early_exit, gpu_waits
+from rankcall.diagnose.hang.awaited import follow, is_in_background
+from rankcall.diagnose.hang.wait_graph import Wait, Waits
+from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding, Location, Severity
 from rankcall.model.ranks import JobSnapshot, RankView
 from rankcall.model.stacks import is_in_debugger
 
-_LOADER = "torch/utils/data/dataloader.py"
-_WORKER = "torch/utils/data/_utils/worker.py"
 _TIMEOUT_HINT = "To have such a wait end the job, set hang_timeout."
 # What an awaited rank is said to be, with the code and the fix. The gravest comes first.
 _STATES = {
@@ -48,43 +45,6 @@ class Stall(NamedTuple):
     guess: bool = False  # It looks like a hang, and is not proven to be one.
 
 
-class Awaited(NamedTuple):
-    """Where following the waits ends."""
-
-    free: list[RankView]  # They wait for nobody.
-    unseen: list[int]  # Nothing is known of them.
-    waiting: list[RankView]  # Some other waiting rank needs them.
-    sure: set[int]  # Those of all three that the recorder shows to be missing.
-
-
-def follow(waits: Waits, waiters: Iterable[int]) -> Awaited:
-    queue = list(waiters)
-    seen, needed, sure = set(queue), set[int](), set[int]()
-    followed: dict[int, object] = {}  # By id: thousands of waits share one list of missing ranks.
-    blind = False
-    for rank in queue:  # The list grows as it is read.
-        blind = blind or not waits.of[rank]
-        for group, call in waits.of[rank]:
-            missing = group.missing(rank, call)
-            if id(missing) not in followed:
-                followed[id(missing)] = missing
-                sure.update(missing.behind)
-                needed.update(*missing)
-                fresh = [other for part in missing for other in part if other in waits.of and other not in seen]
-                seen.update(fresh)
-                queue += fresh
-    if blind and all(rank in waits.of for rank in needed):  # The recorder has no entry for what they are in.
-        others = [rank for rank in range(waits.snapshot.world) if rank not in waits.of]
-        needed.update([rank for rank in others if rank not in waits.views or not has_left(waits.views[rank])] or others)
-    views = [waits.views[rank] for rank in sorted(needed) if rank in waits.views]
-    free = [view for view in views if view.rank not in waits.of]
-    # A rank that is known to be missing explains the wait. Of the rest, only one that cannot run is worth naming too.
-    if any(view.rank in sure for view in free):
-        free = [view for view in free if view.rank in sure or view.stale]
-    unseen = sorted(rank for rank in needed if rank not in waits.views)
-    return Awaited(free, unseen, [view for view in views if view.rank in waits.of], sure)
-
-
 def stalls(waits: Waits, waiters: Sequence[int]) -> list[Stall]:
     """What holds up these waiting ranks, the gravest first. Each is a warning."""
     awaited = follow(waits, waiters)
@@ -102,20 +62,10 @@ def stalls(waits: Waits, waiters: Sequence[int]) -> list[Stall]:
     elif not found and awaited.unseen:
         found.append(Stall(_unseen(waits, waiters, awaited.unseen), False))
     elif not found:
-        distracted = [view for view in awaited.waiting if _free_stacks(view) and not _runs_ahead(view)]
+        distracted = [view for view in awaited.waiting if doings.free_stacks(view) and not doings.runs_ahead(view)]
         found = _culprits(waits, waiters, distracted, set())
         found = found or [_gpu_stuck(waits, waiters) or _standstill(waits, waiters)]
     return [Stall(stall.finding.at(Severity.WARNING), stall.working) for stall in found]
-
-
-def is_in_background(waits: Waits, rank: int) -> bool:
-    """Whether a rank's main thread is free, and only its other threads wait."""
-    its, threads = waits.of.get(rank), waits.views[rank].threads
-    return bool(its and all(wait.call.background for wait in its) and threads and not threads[0].inside)
-
-
-def _runs_ahead(view: RankView) -> bool:
-    return any(backends.of(name).cpu_runs_ahead for name in view.backends)
 
 
 def frozen(views: Sequence[RankView]) -> Finding:
@@ -127,8 +77,8 @@ def frozen(views: Sequence[RankView]) -> Finding:
         summary=f"{call_names.verb(numbers, 'is', 'are')} stopped",
         nodes=call_names.hosts(views),
         ranks=numbers,
-        locations=_lines(views),
-        evidence=_doings(views),
+        locations=doings.places(views),
+        evidence=doings.details(views),
         fix=_STATES["stopped"][1],
     )
 
@@ -149,8 +99,8 @@ def lingering(snapshot: JobSnapshot, wedged: Collection[int]) -> Finding | None:
         summary=f"{call_names.verb(numbers, 'is', 'are')} idle and not exiting, and no other rank is left",
         nodes=call_names.hosts(views),
         ranks=numbers,
-        locations=_lines(views),
-        evidence=[*scripts, "Native code waits for a thread, and no Python runs.", *_doings(views)],
+        locations=doings.places(views),
+        evidence=[*scripts, "Native code waits for a thread, and no Python runs.", *doings.details(views)],
         fix="If its results are saved, press Ctrl-C. One known cause is torch deadlocking as it frees a DDP model: "
         "delete the model before calling destroy_process_group.",
     )
@@ -182,8 +132,8 @@ def _culprits(waits: Waits, waiters: Sequence[int], views: Sequence[RankView], s
             summary=f"{_who_waits(waits, victims)} for {words.ranks(numbers)}{being}",
             nodes=call_names.hosts(culprits),
             ranks=numbers,
-            locations=[*_lines(culprits), *_waiting_lines(waits, victims)],
-            evidence=[*_awaited_call(waits, victims), *_doings(culprits), *call_names.remarks(culprits)],
+            locations=[*doings.places(culprits), *_waiting_lines(waits, victims)],
+            evidence=[*_awaited_call(waits, victims), *doings.details(culprits), *call_names.remarks(culprits)],
             fix=fix,
         )
         finding = remedies.advised(finding, remedies.for_stall(culprits) if state == "idle" else None)
@@ -217,52 +167,6 @@ def _awaited_call(waits: Waits, waiters: Sequence[int]) -> list[str]:
 def _waiting_lines(waits: Waits, waiters: Sequence[int]) -> list[Location]:
     firsts = ((rank, _first(waits, rank)) for rank in waiters)
     return call_names.places((waits.views[rank], wait.call if wait else None) for rank, wait in firsts)[:4]
-
-
-def _free_stacks(view: RankView) -> list[tuple[str, Sequence[Frame]]]:
-    """The stack of each thread that is not inside torch.distributed, with its role."""
-    roles = ((f"thread {thread.name}" if index else "", thread) for index, thread in enumerate(view.threads))
-    return [(role, thread.stack) for role, thread in roles if not thread.inside]
-
-
-def _lines(views: Sequence[RankView]) -> list[Location]:
-    """The ranks' own lines, and then those of the threads and processes that they may be waiting for."""
-    by_role: dict[str, list[tuple[RankView, Sequence[Frame]]]] = {"": []}
-    for view in views:
-        for role, stack in _free_stacks(view) or [("", view.stack)]:
-            by_role.setdefault(role, []).append((view, stack))
-        in_loader = any(frame.file.endswith(_LOADER) for frame in view.stack)
-        for helper in view.helpers:
-            is_worker = any(frame.file.endswith(_WORKER) for frame in helper.stack)
-            if is_worker == in_loader:
-                by_role.setdefault("loader worker" if is_worker else "child process", []).append((view, helper.stack))
-    return [place for role, stacks in by_role.items() for place in locations(stacks, role)[:4]][:6]
-
-
-def _doings(views: Sequence[RankView]) -> list[str]:
-    """What the first few ranks are doing, beyond their lines."""
-    lines = []
-    for view in views[:2]:
-        who = f"Rank {view.rank}"
-        if view.activity == "stopped":
-            lines.append(f"{who} is pid {view.pid} on {view.host}, which a signal or a debugger has stopped.")
-        if _runs_ahead(view) and gpu_waits.waits_for_gpu(view.stack):
-            lines.append(f"{who}'s line may only be waiting for its GPU, which runs what earlier lines have queued.")
-        if view.raised:
-            lines.append(f"{who} has failed with {view.raised.type}, and the command that wraps it has not ended.")
-        if view.phase:
-            lines.append(f"{who}'s Trainer is at {view.phase}" + (f", step {view.step:,}." if view.step else "."))
-        inner = view.stack[0] if view.stack and not is_in_debugger(view.stack) else None
-        if inner and inner.function and inner != user_frame(view.stack):
-            lines.append(f"{who} is inside {inner.function} ({'/'.join(inner.file.split('/')[-2:])}:{inner.line}).")
-        helpers = [f"{helper.name} (pid {helper.pid}{_aside(helper.activity)})" for helper in view.helpers]
-        if helpers:
-            lines.append(f"{who} has started {words.listing(helpers, 3)}.")
-    return lines
-
-
-def _aside(activity: str) -> str:
-    return "" if activity == "unknown" else f", {activity}"
 
 
 def _blank(waits: Waits, waiters: Sequence[int], code: Code, ending: str, fix: str) -> Finding:
@@ -309,7 +213,7 @@ def _gpu_stuck(waits: Waits, waiters: Sequence[int]) -> Stall | None:
             _blank(waits, victims, Code.GPU_STUCK, ending, look_at),
             ranks=numbers,
             nodes=call_names.hosts(culprits),
-            locations=[*_lines(culprits), *_waiting_lines(waits, victims)],
+            locations=[*doings.places(culprits), *_waiting_lines(waits, victims)],
         )
         return Stall(finding, True)
     fix = (
