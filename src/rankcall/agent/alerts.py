@@ -17,6 +17,7 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import TRAINING_CODES, Finding, Report, Severity
 from rankcall.model.plan import Plan
 from rankcall.model.request import Options
+from rankcall.model.status import JobStatus
 from rankcall.record.folder import RunFolder
 from rankcall.report import json, terminal
 
@@ -29,6 +30,8 @@ SEND_TIMEOUT = 10.0  # For the last message, after the ranks have ended.
 STALLED_AFTER = 300.0
 STDERR = 2
 STALL_CODES = {Code.JOB_STALLED, Code.RANK_STUCK, Code.RANK_FROZEN, Code.GPU_STUCK, Code.NODE_LOST}
+# An unproven hang is warned of under these codes, but so are faults that a job goes on with.
+MAY_STALL_CODES = {Code.COLLECTIVE_MISMATCH, Code.MODEL_MISMATCH, Code.RANK_LEFT_EARLY, Code.GPU_FAULT, Code.RDMA_FAULT}
 NO_MAIN_NODE = {Code.MAIN_UNREACHABLE, Code.NAME_UNRESOLVABLE}
 
 Event = Literal["finding", "restart", "stop"]
@@ -49,6 +52,7 @@ class Alerts:
         self._sender = BackgroundWriter(self._sending_trouble) if options.notify else None
         self._services: Apprise | None = None
         self._stall: threading.Timer | None = None
+        self._suspect: Finding | None = None  # The latest warning with one of MAY_STALL_CODES.
         self._told: set[Code] = set()
         if self._sender:
             self._sender.put(self._connect)  # Now, so that a wrong URL is noticed while the user is still there.
@@ -66,17 +70,23 @@ class Alerts:
             self._hook.put(partial(_run, command, json.encode(report), identity))
 
     def noticed(self, finding: Finding) -> None:
+        is_over = finding.severity is Severity.NOTE and finding.code in STALL_CODES | MAY_STALL_CODES
         if finding.is_warning_among(TRAINING_CODES) and finding.code not in self._told:
             self._told.add(finding.code)
             self._send("is training wrongly", "warning", finding)
-        elif finding.code is Code.RANK_BUSY or (finding.code in STALL_CODES and finding.severity is Severity.NOTE):
+        elif finding.code is Code.RANK_BUSY or is_over:
             self._end_stall()
-        elif finding.code in STALL_CODES and self._sender and not self._stall:
-            delay = STALLED_AFTER - (job_stall.NOTICE_AFTER if finding.code is Code.JOB_STALLED else 0)
-            news = f"has been stalled for {words.duration(STALLED_AFTER)}"
-            self._stall = threading.Timer(max(0, delay), self._send, [news, "warning", finding])
-            self._stall.daemon = True
-            self._stall.start()
+        elif finding.code in STALL_CODES:
+            waited = job_stall.NOTICE_AFTER if finding.code is Code.JOB_STALLED else 0
+            self._tell_of_stall(finding, max(0, STALLED_AFTER - waited))
+        elif finding.code in MAY_STALL_CODES:
+            self._suspect = finding
+
+    def measured(self, status: JobStatus) -> None:
+        """Takes the ranks' counters, which show whether the job has gone on after a warning."""
+        still = min((pace.seconds_since_progress for pace in status.ranks), default=0)
+        if self._suspect and still >= STALLED_AFTER and any(pace.waiting_share for pace in status.ranks):
+            self._tell_of_stall(self._suspect, 0)
 
     def restarted(self, cause: Finding) -> None:
         self._end_stall()
@@ -91,7 +101,15 @@ class Alerts:
         if self._sender and not self._sender.drain(SEND_TIMEOUT):
             self._sending_trouble(TimeoutError())
 
+    def _tell_of_stall(self, finding: Finding, delay: float) -> None:
+        if self._sender and not self._stall:
+            news = f"has been stalled for {words.duration(STALLED_AFTER)}"
+            self._stall = threading.Timer(delay, self._send, [news, "warning", finding])
+            self._stall.daemon = True
+            self._stall.start()
+
     def _end_stall(self) -> None:
+        self._suspect = None
         if self._stall:
             self._stall.cancel()
             self._stall = None

@@ -162,6 +162,7 @@ class Journal:
     def measure(self, status: JobStatus) -> None:
         """Takes the job's counters, which the main node reads every few seconds."""
         now, self._status = time.monotonic(), status
+        self.alerts.measured(status)
         if rate := status.steps_per_second:
             self._step_times.add(now - self._began, 1 / rate)
         if now - self._steps_saved >= STEP_TIMES_EVERY:

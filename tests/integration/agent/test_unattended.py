@@ -55,6 +55,22 @@ def test_stalled_job_is_restarted_and_each_turn_is_told_once_for_all_nodes(bench
     assert "wait for the other end of a pipe" in received[0]["message"]
 
 
+@pytest.mark.fires("rank-crashed")
+def test_failure_is_told_once_for_all_nodes_and_each_runs_its_command_at_the_stop(bench, endpoint):
+    bench.script("""
+        if RANK == 1:
+            raise KeyError("labels")
+        hold()
+    """)
+    hook = "--on_finding 'echo $RANKCALL_EVENT $RANKCALL_NODE_RANK $RANKCALL_RUN_ID >> log'"
+    for run in [bench.node(node, f"--notify {endpoint[0]} {hook}") for node in range(2)]:
+        run.fails("rank-crashed")
+    (message,) = endpoint[1]
+    assert message["title"] == "job.py failed: rank-crashed" and "KeyError" in message["message"]
+    first, second = sorted(line.split() for line in (bench.folder / "log").read_text().splitlines() if "stop" in line)
+    assert (first[:2], second[:2], first[2]) == (["stop", "0"], ["stop", "1"], second[2])
+
+
 QUIET_WORK = {
     "computes": "sum(range(100_000))",
     "reads slowly": "open(__file__).read(1); time.sleep(0.5)",

@@ -9,6 +9,7 @@ from rankcall.model.codes import Code
 from rankcall.model.finding import Finding, Report, Severity
 from rankcall.model.plan import Member, Plan
 from rankcall.model.request import Options
+from rankcall.model.status import JobStatus, Pace
 from rankcall.record.folder import RunFolder
 
 from support.launching import until
@@ -50,3 +51,20 @@ def test_stall_is_told_once_and_only_if_it_lasts(sent, tmp_path, monkeypatch):
     lasting.noticed(STUCK)
     lasting.close(None)
     assert [title for _, title in sent] == ["a.py has been stalled for 0.01 s: rank-stuck", "a.py finished"]
+
+
+def test_unproven_mismatch_is_told_as_a_stall_only_if_the_ranks_stay_waiting(sent, tmp_path):
+    mismatch, main = (
+        Finding(code=Code.COLLECTIVE_MISMATCH, severity=Severity.WARNING, summary="", fix=""),
+        node(0, tmp_path),
+    )
+    main.noticed(mismatch)
+    for still, waiting in [(2, 0.5), (400, 0)]:
+        main.measured(JobStatus(ranks=[Pace(rank=0, seconds_since_progress=still, waiting_share=waiting)]))
+        assert main._stall is None
+    for still in (301, 306):
+        main.measured(JobStatus(ranks=[Pace(rank=0, seconds_since_progress=still, waiting_share=1)]))
+        until(lambda: sent)
+        main.noticed(mismatch)
+    main.close(None)
+    assert [title for _, title in sent] == ["a.py has been stalled for 5 min: collective-mismatch", "a.py finished"]
