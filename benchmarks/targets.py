@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ["launch", "preflight", "watchdog", "scale", "selftest", "explain", "accelerator", "limits"]
+BENCHMARKS = ["launch", "preflight", "watchdog", "scale", "selftest", "explain", "attach", "accelerator", "limits"]
 
 
 def meets_targets(name: str) -> bool:

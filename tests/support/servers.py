@@ -84,10 +84,8 @@ class Site:
         )
         (self.folder / "bin/ssh").chmod(0o755)
 
-    def start_sshd(self, node, *settings, hidden=(), bashrc=""):
-        """`hidden` folders are empty on this host."""
+    def configure_sshd(self, node, *settings):
         host = self.hosts[node]
-        (host.home / ".bashrc").write_text(bashrc)
         usual = [
             f"HostKey {self.folder}/host_key",
             f"AuthorizedKeysFile {self.folder}/user_key.pub",
@@ -95,6 +93,12 @@ class Site:
             *("StrictModes no", "PidFile none", "UsePAM no", "PermitRootLogin yes"),
         ]
         (host.home / "sshd_config").write_text("\n".join([*settings, *usual, ""]))
+
+    def start_sshd(self, node, *settings, hidden=(), bashrc=""):
+        """`hidden` folders are empty on this host."""
+        host = self.hosts[node]
+        (host.home / ".bashrc").write_text(bashrc)
+        self.configure_sshd(node, *settings)
         script = 'for f in /run "$@"; do mount -t tmpfs tmpfs "$f"; done; mkdir /run/sshd; exec $0 -D -e -f sshd_config'
         host.start(["sh", "-c", script, shutil.which("sshd", path=SBIN), *map(str, hidden)], "sshd.log")
         wait_until(lambda: "Server listening" in (host.home / "sshd.log").read_text(), "sshd")

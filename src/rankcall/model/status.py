@@ -9,7 +9,6 @@ from msgspec import Struct, field
 from rankcall.model.calls import Frame
 from rankcall.model.codes import Code
 from rankcall.model.finding import Severity
-from rankcall.model.ranks import RankView
 
 STEP_TIMES_FILE = "steps.json"
 MAX_POINTS = 720
@@ -81,18 +80,6 @@ class JobStatus(Struct, frozen=True, kw_only=True):
 def _median(rates: Sequence[float | None]) -> float | None:
     known = [rate for rate in rates if rate is not None]
     return statistics.median_low(known) if known else None
-
-
-class SampledJob(Struct, frozen=True):
-    """What `rankcall attach` has seen of one job on one host. A view's `still` is how long its stack did not change."""
-
-    name: str
-    world: int
-    host: str
-    launcher: int  # The pid of a rank's parent.
-    views: Sequence[RankView]
-    idleness: Idleness | None
-    has_spy: bool  # py-spy is installed there.
 
 
 class TimeSpent(Struct, frozen=True, array_like=True):

@@ -1,43 +1,65 @@
 """`rankcall attach` on the lab's hangs, under plain torchrun on two hosts."""
 
-import json
+import dataclasses
 import shutil
 
 import pytest
 
 from integration.remote.conftest import site as site
-from support.lab import judge, trial
+from support.lab import attaching, judge
 from support.lab.scenarios import SCENARIOS
+from support.lab.trial import Scenario
 from support.launching import until
 from support.servers import needs
 
 pytestmark = [pytest.mark.netns, needs("sshd", "py-spy")]
+# Under torchrun, the lab's other faults end the job or do no harm.
 HANGS = [
-    "gather-on-main-only",
-    *(pytest.param(name, marks=pytest.mark.slow) for name in ("uneven-batches", "rank-stuck", "rank-frozen")),
-]
+    "ports-differ", "ports-differ-in-cloud", "both-rank-zero", "two-workers-one-rank", "third-node-never-starts",
+    "node-counts-differ", "main-port-taken", "main-name-unknown", "main-address-of-nobody", "main-port-filtered",
+    "only-main-port-open", "switch-drops-jumbo-frames", "uneven-batches", "rank-stuck", "rank-frozen", "cable-cut",
+    "node-loses-power",
+]  # fmt: skip
 
 
-def attached(site, flags):
-    site.run(["sh", "-c", f"rankcall attach --json {flags} > answer.json"])
-    return json.loads((site.work / "answer.json").read_text())
+def cause_of(site, flags, codes):
+    """A network's fault takes some seconds to show. Until then attach may be vague, but it must not be wrong."""
+
+    def found():
+        report, _ = attaching.attach(site, flags)
+        first = report["findings"][0] if report and report["findings"] else {"code": "", "severity": ""}
+        assert first["code"] in codes or first["severity"] != "error", first
+        return first["code"] in codes and first
+
+    return until(found, 60)
 
 
-@pytest.mark.parametrize("name", HANGS)
-def test_hang_on_two_hosts_gets_its_cause_its_rank_and_its_lines(site, tmp_path, name):
-    scenario, lab = next(row for row in SCENARIOS if row.name == name), site(2)
-    job = trial.prepare(scenario, tmp_path, lab.cluster)
-    trial.launch(job, "torchrun")
-    until(lambda: len(list(tmp_path.glob("training-*"))) == scenario.nodes * scenario.per_node)
-    scenario.strike(job) if scenario.strike else until((tmp_path / "fault").exists)
-    # The test hosts share one list of processes, in which other tests' jobs are too; the pid picks this job.
-    flags = f"--hosts node0,node1 {job.launchers[0].pid}"
-    cause = until(lambda: (report := attached(lab, flags))["outcome"] == "failed" and report["findings"][0])
-    assert cause["code"] in scenario.error.split()
+@pytest.mark.parametrize(
+    "name", ["gather-on-main-only", *(pytest.param(name, marks=pytest.mark.slow) for name in HANGS)]
+)
+def test_hang_gets_its_cause_its_rank_and_its_lines(site, name):
+    scenario = next(row for row in SCENARIOS if row.name == name)
+    if name == "node-counts-differ":  # torchrun is sure to hang only if it is the main node that expects more.
+        scenario = dataclasses.replace(scenario, settings={0: {"num_machines": 3}})
+    lab = site(scenario.nodes, sshd=[])
+    attaching.start(scenario, lab)
+    cause = cause_of(lab, attaching.all_hosts(lab), scenario.error.split())
     assert (cause["ranks"], cause["certainty"]) == (list(scenario.culprits), "likely")
+    assert cause["nodes"] == [f"node{rank // scenario.per_node}" for rank in scenario.culprits] or not scenario.culprits
+    assert set(scenario.hosts) <= set(cause["nodes"])
     places = {(place["file"].rpartition("/")[2], place["line"]) for place in cause["locations"]}
     assert judge.blamed_lines(scenario) <= places
-    assert [launcher.poll() for launcher in job.launchers.values()] == [None, None]
+    if scenario.stage == "watchdog":
+        assert not any((host.home / "ended").exists() for host in lab.hosts), "attach must leave the job running"
+
+
+@pytest.mark.slow
+def test_job_that_trains_on_two_hosts_is_not_accused(site):
+    lab = site(2, sshd=[])
+    attaching.launch(Scenario("endless", "watchdog", "", job="healthy.py endless"), lab)
+    until(lambda: len(list(lab.folder.glob("training-*"))) == 2)
+    for _ in range(3):
+        assert attaching.attach(lab, attaching.all_hosts(lab))[0]["findings"] == []
 
 
 @pytest.mark.slow
@@ -48,9 +70,7 @@ def test_slurm_job_is_gathered_by_its_id(site):
     (lab.work / "waits.py").write_text("import queue\nopen('up', 'w')\nqueue.Queue().get()\n")
     job = lab.run(["sbatch", "--parsable", "-N2", "--wrap", f"srun {shutil.which('python')} waits.py"]).strip()
     until((lab.work / "up").exists)
-    cause = until(
-        lambda: (report := attached(lab, f"--slurm_job {job}"))["outcome"] == "failed" and report["findings"][0]
-    )
+    cause = cause_of(lab, f"--slurm_job {job}", ["job-stalled"])
     assert (cause["code"], [(place["line"], place["ranks"]) for place in cause["locations"]]) == (
         "job-stalled",
         [(3, [0, 1])],

@@ -8,7 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankcall.collect.process.processes import handles
 from rankcall.model.calls import Frame
@@ -72,13 +72,30 @@ def ask_for_stack(pid: int, thread: int = 0) -> bool:
 
 def spy(pid: int, seconds: float) -> list[Frame]:
     """The main thread's stack from py-spy, where that is installed and allowed. It reads a stopped process too."""
+    # From Python 3.11 it gives a method with its class, which no other source of stacks does.
+    stack = [Frame(each["filename"], each["line"], each["name"].rpartition(".")[2]) for each in _spy(pid, seconds)]
+    return [frame for frame in stack if "/rankcall/probe/" not in frame.file]
+
+
+def spy_numbers(pid: int, seconds: float, file: str) -> dict[str, int] | None:
+    """The whole numbers among the variables of the main thread's frames in one file. None if there is no stack."""
+    frames = _spy(pid, seconds, "--locals") or _spy(
+        pid, seconds, "--locals"
+    )  # A running stack may change as it is read.
+    variables = [each for frame in frames if frame["filename"].endswith(file) for each in frame["locals"] or ()]
+    return (
+        {each["name"]: int(each["repr"]) for each in variables if (each["repr"] or "").isdecimal()} if frames else None
+    )
+
+
+def _spy(pid: int, seconds: float, *flags: str) -> list[dict[str, Any]]:
     if not (program := shutil.which("py-spy")):
         return []
-    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    command = [program, "dump", "--nonblocking", "--json", *flags, "--pid", str(pid)]
     try:
         threads = json.loads(subprocess.run(command, capture_output=True, timeout=seconds, check=True).stdout)
-        main = next((thread for thread in threads if thread["thread_name"] == "MainThread"), threads[-1])
-        stack = [Frame(frame["filename"], frame["line"], frame["name"]) for frame in main["frames"]]
+        return list(
+            next((thread for thread in threads if thread["thread_name"] == "MainThread"), threads[-1])["frames"]
+        )
     except (OSError, subprocess.SubprocessError, ValueError, LookupError):
         return []
-    return [frame for frame in stack if "/rankcall/probe/" not in frame.file]
