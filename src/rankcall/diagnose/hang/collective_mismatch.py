@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from rankcall.diagnose import remedies
 from rankcall.diagnose.hang import call_names, history, model_mismatch, origin, stack_parting
 from rankcall.diagnose.hang.wait_graph import Group, Wait, Waits
+from rankcall.diagnose.remedies import Remedy
 from rankcall.model import words
 from rankcall.model.backends import Backend
 from rankcall.model.calls import ANY_TYPE, Call, Form, GroupView, Shapes
@@ -246,10 +247,9 @@ def _fix(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
     if same_call and "backward" in methods:
         return "Give every rank the same model, and have the same parameters get a gradient on each."
     if same_call:
-        return (
-            "Give it the same size and type on every rank: pad the tensors to one length (`pad_across_processes`), or "
-            "use `all_gather_object`. If your code does agree, one side has made the call once more than the other."
-        )
+        gathers = call_names.plain(mismatch.sides[0][0][1].op).endswith("gather")
+        fix = Remedy.PAD_BEFORE_GATHER.value if gathers else "Give it a tensor of the same size and type on every rank."
+        return f"{fix} If your code does agree, one side has made the call once more than the other."
     if "backward" in methods:
         return (
             f"Have every rank take the same steps and make the same calls: {words.listing(names, 3)} must not depend "
