@@ -27,6 +27,7 @@ from rankcall.model.request import Options, Policy
 from support.hangs import playback
 
 PYTHON = os.environ.get("RANKCALL_TEST_PYTHON", sys.executable)  # Of the ranks.
+TRANSFORMERS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")  # For `imports`.
 PRELUDE = """\
 import os, sys, time, threading, queue, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -64,14 +65,11 @@ def ending_of(status):
 
 
 @functools.cache
-def zygote(recorded=False, python=sys.executable):
+def zygote(recorded=False, python=sys.executable, imports=()):
     path = os.pathsep.join([BOOT, *[str(playback.FAKE_TORCH)] * recorded])
     env = {**os.environ, "PYTHONPATH": path, "RANKCALL_PROBE": tempfile.gettempdir(), "OMP_NUM_THREADS": "1"}
-    env["GLOO_SOCKET_IFNAME"] = "lo"
-    command = [
-        python,
-        str(Path(__file__).with_name("zygote.py")),
-    ]
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    command = [python, str(Path(__file__).with_name("zygote.py")), *imports]
     process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(process.stdin.close)
     assert process.stdout.readline() == "ready\n"
@@ -125,18 +123,19 @@ def run(
     joined=True,
     recorded=False,
     python=PYTHON,
+    imports=(),
     **policy,
 ):
     """Runs until the ranks have ended, an error is found, or `until(outcome)` holds.
 
-    With `recorded`, the ranks have the torch of `playback`.
+    With `recorded`, the ranks have the torch of `playback`. `imports` are loaded once for all jobs that name them.
     """
     script = folder / "job.py"
     script.with_name("log").write_text("")
     script.write_text((playback.PRELUDE if recorded else PRELUDE + "join()\n" * joined) + textwrap.dedent(source))
     options = Options(policy=Policy(**policy), collective_timeout=collective_timeout)
     return asyncio.run(
-        _run(Outcome(script), world, options, until or (lambda _: False), env or {}, zygote(recorded, python))
+        _run(Outcome(script), world, options, until or (lambda _: False), env or {}, zygote(recorded, python, imports))
     )
 
 

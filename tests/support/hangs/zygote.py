@@ -1,11 +1,13 @@
-"""Imports torch once, under the probe, and forks a rank for each line on standard input.
+"""Imports torch and the modules in its arguments once, under the probe, and forks a rank for each line of its input.
 
 A job of four ranks then starts in a tenth of a second instead of ten. Each child runs its script at the top level of
 this module, so it ends as any Python does: through the exception hook and the exit handlers.
 """
 
+import contextlib
 import ctypes
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -16,6 +18,10 @@ import sys
 import torch
 import torch._dynamo  # DDP imports it, which takes as long again.
 import torch.distributed
+
+with contextlib.redirect_stdout(sys.stderr):
+    while sys.argv[1:]:
+        importlib.import_module(sys.argv.pop(1))
 
 torch.set_num_threads(1)
 gc.freeze()  # Or each child would spend a second on collecting torch as it exits.
