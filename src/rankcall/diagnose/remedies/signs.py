@@ -26,10 +26,12 @@ _SIGNS = {
     # GPUs
     Remedy.INDEX_OUT_OF_RANGE: r"device-side assert triggered|\], thread: \[[\d,]+\] Assertion",
     Remedy.INDEX_TOO_LARGE: r"index out of range in self|Target -?\d+ is out of bounds",
-    Remedy.BUILD_FOR_THIS_GPU: r"no kernel image is available|PTX was compiled with an unsupported toolchain",
+    Remedy.BUILD_FOR_THIS_GPU: r"no kernel image is available|PTX was compiled with an unsupported toolchain"
+    r"|error: invalid device function",
     Remedy.NO_NVLS: r"Failed to bind NVLink SHARP|transport/nvls\.cc",
     Remedy.ASYNCHRONOUS_CUDA: r"an illegal (?:memory access|instruction) was encountered|unspecified launch failure"
-    r"|misaligned address|CUBLAS_STATUS_EXECUTION_FAILED|CUDNN_STATUS_EXECUTION_FAILED",
+    r"|misaligned address|CUBLAS_STATUS_EXECUTION_FAILED|CUDNN_STATUS_EXECUTION_FAILED"
+    r"|CUDA error: (?:unknown error|the launch timed out)|Memory access fault by GPU",
     Remedy.CUDA_LIBRARY: r"CU(?:BLAS|DNN|SOLVER)_STATUS_(?:NOT_INITIALIZED|INTERNAL_ERROR|SUBLIBRARY)"
     r"|Unable to find a valid cuDNN algorithm|unable to find an engine to execute|cuDNN version incompatibility",
     Remedy.NO_FLASH_ATTENTION: r"FlashAttention only supports Ampere|does not support Flash Attention",

@@ -49,6 +49,7 @@ _LAUNCHERS = [
     row(Kind.OWN_VERDICT, "  fix: ", r"^  fix: (?P<fix>.{1,600})"),
     # torch/distributed/elastic
     row(Kind.STOPPING, "closing signal", r"Sending process (?P<pid><N>) closing signal (?P<signal>SIG\w{2,9})"),
+    row(Kind.SIGNALLED, "closing signal", r"Sending process <N> closing signal (?P<signal>SIGINT|SIGHUP|SIGQUIT)"),
     row(Kind.WORKER_FAILED, "failed (exitcode",
         r"failed \(exitcode: (?P<status><INT>)\)(?: local_rank: (?P<local_rank><N>)(?: \(pid: (?P<pid><N>))?)?"),
     row(Kind.SUMMARY, "ChildFailedError|Root Cause (first observed"),
@@ -71,6 +72,8 @@ _LAUNCHERS = [
     # Lightning's own launcher
     row(Kind.WORKER_FAILED, "Child process with PID",
         r"\[rank: (?P<rank><N>)\] Child process with PID (?P<pid><N>) terminated with code (?P<status><INT>)"),
+    row(Kind.SIGNALLED, "] Received SIGTERM: ", r"\[rank: <N>\] Received SIGTERM: (?P<signal><N>)"),
+    row(Kind.SIGNALLED, "Detected KeyboardInterrupt, attempting graceful shutdown"),
     # deepspeed/launcher. The command in its last line is that of the last rank started, whichever rank failed.
     row(Kind.SPAWNED, "spawned with command", r"process (?P<pid><N>) spawned with command"),
     row(Kind.KILLING, "Killing subprocess", r"Killing subprocess (?P<pid><N>)"),
@@ -234,7 +237,8 @@ _REST = [
     row(Kind.LAST_WORDS, "watchdog thread terminated with exception",
         r"(?:Rank (?P<rank><N>)\] )?(?:NCCL|Process group) watchdog thread terminated with exception"),
     row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
-        "|terminate called after throwing|terminate called without an active exception|Exception in aoti_torch: "),
+        "|terminate called after throwing|Exception in aoti_torch: |Memory access fault by GPU"),
+    row(Kind.LAST_WORDS, "terminate called without an active", r"terminate called (?P<at_exit>without) an active"),
     row(Kind.LAST_WORDS, "], thread: [", r"block: \[[\d,]{1,40}\], thread: \[[\d,]{1,40}\] Assertion"),
     row(Kind.LAST_WORDS, ": can't open file '|: No module named |: Error while finding module specification",
         r"^\S{0,400}python[\w.]{0,9}: (?:can't open file|No module named|Error while finding module)"),
@@ -256,7 +260,7 @@ _REST = [
     row(Kind.JOINED, "processes registered. Starting|- CUDA_VISIBLE_DEVICES: [|Initializing TorchBackend in DeepSpeed"),
     # ZeRO-3 and FSDP, which gather each module's weights as it runs.
     row(Kind.SHARDED, "ZeRO stage 3 optimizer|Detected DeepSpeed ZeRO-3|Parameter Offload: Total persistent"
-        "|Invalidate trace cache|pytorch allocator cache flushes|Distributed environment: FSDP|DistributedType.FSDP"),
+        "|Distributed environment: FSDP|DistributedType.FSDP"),
     row(Kind.FINISHED, "'train_runtime'|Training completed|`Trainer.fit` stopped|***** train metrics"
         "|[after training is done]"),
 ]

@@ -129,7 +129,7 @@ class Reader:
             self._note(Kind.VARIABLE, place, "", variable.groupdict())
         if matched:
             return
-        if progress := PROGRESS.search(text):
+        if "Namespace(" not in text and (progress := PROGRESS.search(text)):  # argparse's settings are no steps.
             self._note(Kind.LOOP_BEGUN if progress["done"] == "0" else Kind.PROGRESS, place, text, progress.groupdict())
             self._recent.clear()
         else:

@@ -10,6 +10,7 @@ from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Place, Trace
 from rankcall.logs.parse.patterns import PROGRESS
 from rankcall.logs.parse.prefixes import MESSAGE_START
+from rankcall.logs.parse.tangles import Tangle, once
 from rankcall.model.calls import Frame
 from rankcall.model.failures import Raised
 from rankcall.model.ranks import RankView
@@ -65,7 +66,8 @@ class _Open:
     headless: bool = False  # Warnings and debuggers also print frames without a heading.
     harmless: bool = False
     ends_program: bool = False
-    handling: Trace | None = None  # The exception during whose handling this one was raised.
+    follows: Trace | None = None  # The exception that this one is chained to.
+    handling: bool = False  # It was raised while that one was being handled, and not from it.
     crashing: bool = False  # The frames are those of the thread that got the fatal signal.
     strangers: int = 0
 
@@ -77,9 +79,12 @@ class Stacks:
         self._message_lines: dict[Speaker, int] = {}  # Of the exception that the speaker has just printed.
         self._announced: dict[Speaker, str] = {}  # What the line before a traceback said of it.
         self._survivors: set[Speaker] = set()  # Their last traceback was of an exception that ends nothing.
+        self._tangles: dict[Speaker, Tangle] = {}
         self._shared: dict[object, tuple[Frame, ...]] = {}  # Thousands of ranks print a few stacks.
 
     def traces(self) -> list[Trace]:
+        for speaker in list(self._tangles):
+            self._untangle(speaker)
         for speaker in list(self._open):
             self._abandon(speaker)
         found = [trace for traces in self._done.values() for trace in traces]
@@ -88,7 +93,14 @@ class Stacks:
     def feed(self, place: Place, text: str) -> bool:
         """Whether the line is part of a stack. Such a line is source code, and no message."""
         speaker = place.source, place.rank, place.local_rank
-        if "Traceback (most" in text and _HEADER.search(text):
+        heading = "Traceback (most" in text and _HEADER.search(text)
+        if tangle := self._tangles.get(speaker):
+            if tangle.is_full or (tangle.all_named and _OTHER_MESSAGE.match(text)):
+                self._untangle(speaker)
+            else:
+                tangle.add(place, text[: heading.start()] if heading else text)
+                tangle.writers += bool(heading)
+        if heading:
             self._begin_traceback(speaker, place, text)
         elif ANCHORS[1] in text:
             # Only the first line of a C++ log message has the rank's prefix.
@@ -106,6 +118,16 @@ class Stacks:
             self._between(speaker, place, text)
         return False
 
+    def _untangle(self, speaker: Speaker) -> None:
+        """Puts the ranks' one exception in place of what was made of their mixed lines."""
+        tangle = self._tangles.pop(speaker)
+        if tangle.place and (raised := tangle.raised()):
+            self._open.pop(speaker, None)
+            self._message_lines.pop(speaker, None)
+            self._done[speaker] = [trace for trace in self._done.get(speaker, []) if trace.place.line < tangle.start]
+            for _ in range(tangle.writers):
+                self._keep(speaker, Trace("traceback", tangle.place, raised.stack, raised, tangle.start))
+
     def _is_dumping(self, speaker: Speaker) -> bool:
         return speaker in self._open and self._open[speaker].kind == "dump"
 
@@ -118,6 +140,8 @@ class Stacks:
     def _begin_traceback(self, speaker: Speaker, place: Place, text: str) -> None:
         current = self._open.get(speaker)
         if current and current.kind == "traceback" and place.rank is None and current.strangers < 3:
+            if not current.tangled and not current.follows and not current.harmless and speaker not in self._tangles:
+                self._tangles[speaker] = Tangle(current.place.line, list(current.frames), writers=2)
             current.writers += 1
             current.tangled = True
             return
@@ -129,7 +153,7 @@ class Stacks:
         stack.harmless = announced in _SURVIVED or (follows and speaker in self._survivors)
         if follows and not stack.harmless and (earlier := self._done.get(speaker)):
             stack.ends_program = earlier[-1].ends_program
-            stack.handling = earlier[-1] if announced == _CHAINED[0] else None
+            stack.follows, stack.handling = earlier[-1], announced == _CHAINED[0]
             if raised := earlier[-1].raised:
                 stack.causes = [f"{raised.type}: {raised.message}", *raised.causes][:4]
             stack.frames = list(reversed(earlier[-1].stack)) if from_worker else []
@@ -166,9 +190,12 @@ class Stacks:
             return True
         if stack.tangled and (doubled := _DOUBLED.fullmatch(bare[:LONGEST_LINE])):
             stack.writers = max(1, stack.writers - doubled["types"].count(doubled["type"]) + 1)
-            bare = f"{doubled['type']}: {_once(doubled['message'])}"
+            bare = f"{doubled['type']}: {once(doubled['message'])}"
         found = _EXCEPTION.match(bare)
-        if found and (_NAMED_LIKE_ONE.search(found["type"]) or (place.rank is not None and stack.frames)):
+        raised_by_name = found and stack.frames and stack.frames[-1].text.startswith(f"raise {found['type']}")
+        if found and (
+            raised_by_name or _NAMED_LIKE_ONE.search(found["type"]) or (place.rank is not None and stack.frames)
+        ):
             self._close(speaker, place, found)
         else:
             stack.strangers += bool(bare)
@@ -193,7 +220,8 @@ class Stacks:
             return
         self._survivors.discard(speaker)
         trace = Trace("traceback", place, frames, raised, stack.start or stack.place.line, stack.ends_program)
-        if (first := stack.handling) and (first.is_ctrl_c or (_lost_a_peer(trace) and not _lost_a_peer(first))):
+        first = stack.follows if stack.handling else None
+        if first and (first.is_ctrl_c or (_lost_a_peer(trace) and not _lost_a_peer(first))):
             # The clean-up failed too, as when it waits for ranks that have not left the training loop.
             self._keep(speaker, structs.replace(first, ends_program=first.ends_program or trace.reaches_entry))
         else:
@@ -221,7 +249,9 @@ class Stacks:
 
     def _abandon(self, speaker: Speaker) -> None:
         stack = self._open.pop(speaker, None)
-        if stack and stack.frames and not stack.harmless and not stack.tangled:
+        if stack and stack.follows:  # The log is cut in a chain, whose last whole exception stands for it.
+            self._keep(speaker, structs.replace(stack.follows, place=stack.place))
+        elif stack and stack.frames and not stack.harmless and not stack.tangled:
             frames = self._share(stack.frames[::-1] if stack.kind == "traceback" else stack.frames)
             start = 0 if stack.headless else stack.place.line
             self._keep(
@@ -244,12 +274,6 @@ class Stacks:
 
 def _lost_a_peer(trace: Trace) -> bool:
     return is_bystander(RankView(rank=0, host="", raised=trace.raised and structs.replace(trace.raised, causes=())))
-
-
-def _once(text: str) -> str:
-    """A text that is written several times in a row, once."""
-    again = text.find(text[:20], 1) if len(text) >= 40 else (text * 2).find(text, 1)
-    return text[:again] if again > 0 else text
 
 
 def _bare_exception(text: str) -> re.Match[str] | None:

@@ -69,6 +69,11 @@ class LoggedJob:
         return self.topology.world() > 0 or bool(self.log.first(*_LAUNCHERS_WORD))
 
     @cached_property
+    def waited_for_one_peer(self) -> bool:
+        """Whether a watchdog gave up on a send or a receive, alone or in a batch."""
+        return any(one["op"] in ("SEND", "RECV", "COALESCED") for one in self.log.all(Kind.WORK))
+
+    @cached_property
     def on_nccl(self) -> bool:
         """Whether the job may use NCCL, which most do without saying so."""
         return bool(self.log.first(Kind.WORK, Kind.NCCL_VERSION)) or not self.log.first(Kind.GLOO_TIMEOUT)

@@ -28,6 +28,11 @@ class Phase(Enum):
     FINISHING = "after the training had ended"
     UNKNOWN = ""
 
+    @property
+    def is_a_hint(self) -> bool:
+        """Whether some causes of a hang are likelier here than elsewhere."""
+        return self not in (Phase.TRAINING, Phase.UNKNOWN)
+
 
 class Seen(NamedTuple):
     phase: Phase

@@ -46,7 +46,10 @@ _PASSING = (
     Kind.OWN_VERDICT,
 )
 # Their errors are printed and end nothing. torchrun logs a failed exit barrier and still succeeds.
-_HARMLESS = re.compile(r":(?:_exit_barrier|__del__|_run_finalizers|_exitfunc)$|multiprocessing/resource_tracker\.py:")
+_HARMLESS = re.compile(
+    r":(?:_exit_barrier|__del__|_run_finalizers|_exitfunc)$|multiprocessing/resource_tracker\.py:"
+    r"|/threading\.py:_bootstrap_inner"
+)
 ENOUGH_PROGRESS = 3  # Lines. The other ranks may print one or two before they feel a failure.
 
 
@@ -101,8 +104,23 @@ def without_outlived(parsed: ParsedLog) -> ParsedLog:
     }
     if _only_complained_at_exit(parsed):
         matches[Kind.WORK] = matches[Kind.WORK_FAILED] = []
+    if end := _end_of_a_tidy_job(parsed, life):
+        for kind in (Kind.CANCELLED, Kind.TASK_ENDED):
+            matches[kind] = [one for one in parsed.all(kind) if not one.place.follows(end)]
     failed = any(matches.get(kind) for kind in FAILURES)
+    if not failed:  # It may be a helper process's, as the job exits.
+        matches[Kind.LAST_WORDS] = [one for one in matches.get(Kind.LAST_WORDS, []) if not one["at_exit"]]
     return structs.replace(parsed, matches=matches, traces=_fatal_traces(parsed, life, failed))
+
+
+def _end_of_a_tidy_job(parsed: ParsedLog, life: Life) -> Place | None:
+    """Where the training ended, if Slurm then cancelled only steps that ran beside it, such as a monitor or Ray."""
+    cancelled = parsed.all(Kind.CANCELLED)
+    if not cancelled or any(one["what"] != "STEP" or one["why"] for one in cancelled):
+        return None
+    if any(one["status"] for one in parsed.all(Kind.TASK_ENDED)):
+        return None
+    return next((one.place for one in parsed.all(Kind.FINISHED) if not life.progressed(one.place)), None)
 
 
 def _only_complained_at_exit(parsed: ParsedLog) -> bool:

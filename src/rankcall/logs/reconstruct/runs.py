@@ -107,7 +107,8 @@ def _ends_of_reports(parsed: ParsedLog) -> Iterator[Place]:
                 yield structs.replace(between[-1], line=between[-1].line + RECORDED_AFTER)
     # With no second summary, only training after the first shows that a later signal ended another run.
     life, signals = Life(parsed), parsed.all(Kind.SIGNALLED, Kind.CANCELLED)
-    for rows in by_node.values() if len(by_node) == 1 else ():
+    alone = len(by_node) == 1 and not parsed.first(Kind.TASK_ENDED)  # Other nodes may go on for a while.
+    for rows in (rows for (*_, first), rows in by_node.items() if alone and not first):
         if life.progressed(end := rows[-1].place) and any(one.place.follows(end) for one in signals):
             yield structs.replace(end, line=end.line + RECORDED_AFTER)
 

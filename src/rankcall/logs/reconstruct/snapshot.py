@@ -29,6 +29,12 @@ _LAUNCHER_FILE = re.compile(
 )
 _FATAL = re.compile(r"what\(\):|terminate called|Fatal Python error|Caught signal|watchdog thread terminated")
 _IN_A_CHILD = re.compile(r"multiprocess(?:ing)?/(?:spawn\.py:spawn_main|process\.py:_bootstrap)")
+_ABORTS = ("SIGABRT", "SIGSEGV")  # How a rank ends once its watchdog has given up.
+# What a rank raises as the job is torn down around it.
+_AFTERMATH = re.compile(
+    r"CUDA error: (?!out of memory|uncorrectable)|killed by signal: (?:Terminated|Aborted)|\) exited unexpectedly"
+    r"|^(?:BrokenPipe|ConnectionReset|ConnectionRefused|EOF)Error"
+)
 _OWN_DEVICE = re.compile(r"out of memory\..{0,60}?\bGPU (\d{1,2})[; ]")  # In the words of torch's allocator.
 _OWN_RANK = re.compile(r"(?:did not receive grad for|communicator was aborted on) rank (\d{1,6})")
 # The watchdog's OpType in the recorder's spelling.
@@ -139,7 +145,7 @@ class Builder:
         for one in found:
             draft, timeout = self._ranks.get(one.rank) if one.rank is not None else None, timeouts.get(one.place.source)
             silent = draft and not (draft.raised or draft.timed_out or draft.rank in spoke)
-            if draft and timeout and silent and one.ending.signal == "SIGABRT" and not timeout.place.follows(one.place):
+            if draft and timeout and silent and one.ending.signal in _ABORTS and not timeout.place.follows(one.place):
                 draft.timed_out = timeout.place
                 draft.last_words.append(redact(timeout.text))
 
@@ -184,6 +190,11 @@ class Builder:
     def _take(self, draft: _Draft, trace: Trace) -> None:
         # After its watchdog has aborted the communicator, a rank raises whatever the unfinished data leads to.
         too_late = draft.timed_out and trace.place.follows(draft.timed_out)
+        timeout = self._parsed.first(Kind.WORK)
+        if timeout and "timeout" in timeout["what"] and trace.place.follows(timeout.place):
+            too_late = too_late or bool(_AFTERMATH.search(str(trace.raised)))
+            if too_late and not draft.timed_out and draft.ending and not draft.ending.ours:
+                draft.ending = None
         # Libraries log exceptions that they catch. The one that nothing caught counts, unless it is a bystander's.
         fatal = trace.reaches_entry and not is_bystander(RankView(rank=draft.rank, host="", raised=trace.raised))
         if trace.raised and not too_late and (not draft.raised or (fatal and not draft.uncaught)):
@@ -247,7 +258,7 @@ class Builder:
         anyone_raised = any(draft.raised for drafts in by_source.values() for draft in drafts)
         for one in found:
             aborted = any(draft.timed_out for draft in by_source.get(one.place.source, []))
-            if not (aborted and one.ending.signal in ("SIGABRT", "")) and (one.ending.signal or not anyone_raised):
+            if not (aborted and one.ending.signal in (*_ABORTS, "")) and (one.ending.signal or not anyone_raised):
                 self._unknown.append(_Draft(UNKNOWN_RANK, one.place, ending=one.ending))
 
     def _add_last_words(self) -> None:

@@ -15,6 +15,7 @@ from rankcall.logs.reconstruct import recovery
 from rankcall.logs.reconstruct.job import LoggedJob
 from rankcall.logs.reconstruct.runs import runs
 from rankcall.logs.rules import (
+    absent,
     cut_short,
     interruptions,
     meeting,
@@ -66,7 +67,7 @@ _GUESSES: Sequence[Rule] = (
     scheduler_and_kernel.kernel_log,
     timeouts.stood_apart,
     scheduler_and_kernel.peer_vanished,
-    timeouts.absent_ranks,
+    absent.absent_ranks,
     network.rdma_event,
     timeouts.first_transfer,
     timeouts.timed_out,
@@ -77,6 +78,7 @@ _UNREPORTED: Sequence[Rule] = (
     scheduler_and_kernel.kernel_log,
     scheduler_and_kernel.ends_on_lost_peer,
     cut_short.in_a_traceback,
+    cut_short.in_a_shutdown,
     cut_short.in_a_dump,
 )
 

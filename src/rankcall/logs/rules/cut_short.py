@@ -8,7 +8,7 @@ from rankcall.diagnose import candidates as usual
 from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.diagnose.locations import locations
 from rankcall.logs.model import Kind
-from rankcall.logs.reconstruct.job import FIND_THE_RANK, RERUN, LoggedJob
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob
 from rankcall.logs.reconstruct.phase import Phase, phase
 from rankcall.logs.rules import hang_causes, timeouts
 from rankcall.model.codes import Code
@@ -42,6 +42,21 @@ def in_a_traceback(job: LoggedJob) -> Finding | None:
     return structs.replace(found, locations=locations([(view, trace.stack)]))
 
 
+def in_a_shutdown(job: LoggedJob) -> Finding | None:
+    """A launcher stops its ranks first, and only then says why."""
+    one = next(reversed(job.log.all(Kind.STOPPING, Kind.KILLING)), None)
+    if not one or job.life.ever_finished or not job.ends_on(one.place):
+        return None
+    stopped = usual.Candidate(
+        Code.INTERRUPTED,
+        "a user, a closed terminal or the scheduler stopped the job",
+        "Run it under tmux or a scheduler.",
+    )
+    summary = "the launcher stopped its ranks, and the log ends before it says why"
+    causes = [stopped, usual.PEER_DIED] if one.kind is Kind.KILLING else [usual.PEER_DIED, stopped]
+    return likely(Code.CAUSE_UNKNOWN, summary, *job.log.all(Kind.LAST_OUTPUT)[:3], one, causes=causes, fix="")
+
+
 def in_a_dump(job: LoggedJob) -> Finding | None:
     """People take stacks of a job that hangs. One moment's stacks do not prove that it does."""
     dumps = [trace for trace in job.log.traces if trace.kind == "dump" and not job.life.went_on(trace.place)]
@@ -52,7 +67,7 @@ def in_a_dump(job: LoggedJob) -> Finding | None:
     where = [f"{place}: a process stood in {function} ({file})." for (function, file), place in stands.items()]
     causes = hang_causes.of_a_wait(job, seen.phase)
     summary = f"the job seems to hang {seen.phase.value}".rstrip()
-    return guessed(proven(Code.JOB_STALLED, summary, *where[:6], fix=FIND_THE_RANK), causes, fixed=0)
+    return hang_causes.ranked(Code.JOB_STALLED, summary, where[:6], causes, not seen.phase.is_a_hint)
 
 
 def at_work(job: LoggedJob) -> Finding | None:

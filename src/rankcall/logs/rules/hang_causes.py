@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from rankcall.diagnose import candidates as usual
 from rankcall.diagnose.candidates import Candidate
+from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import LoggedJob
+from rankcall.logs.reconstruct.job import FIND_THE_RANK, RERUN, LoggedJob
 from rankcall.logs.reconstruct.phase import Phase, is_sharded
 from rankcall.model.codes import Code
+from rankcall.model.finding import Finding
 
 MAX_CAUSES = 6
 ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
@@ -34,6 +36,15 @@ _MTU = Candidate(
 _OUT_OF_STEP = (Code.COLLECTIVE_MISMATCH, Code.RANK_LEFT_EARLY, Code.MODEL_MISMATCH)
 
 
+def ranked(
+    code: Code, summary: str, evidence: Sequence[object], causes: Sequence[Candidate], unclear: bool = True
+) -> Finding:
+    """If it is `unclear`, nothing points to one cause, and the fix is the way to find it."""
+    if unclear:
+        return guessed(proven(code, summary, *evidence, fix=FIND_THE_RANK), causes, fixed=0)
+    return likely(code, summary, *evidence, causes=causes, fix=RERUN)
+
+
 def of_a_wait(job: LoggedJob, phase: Phase, absent: Sequence[int] = (), everyone: bool = False) -> list[Candidate]:
     """`absent` are ranks that never came. With `everyone`, all ranks are known to have waited."""
     causes = list(_BY_PHASE.get(phase, []))
@@ -55,7 +66,7 @@ def of_a_wait(job: LoggedJob, phase: Phase, absent: Sequence[int] = (), everyone
 
 
 def _by_the_call(job: LoggedJob, absent: Sequence[int]) -> list[Candidate]:
-    if any(one["op"] in ("SEND", "RECV", "COALESCED") for one in job.log.all(Kind.WORK)) and not is_sharded(job):
+    if job.waited_for_one_peer and not is_sharded(job):
         return [usual.UNMATCHED_SEND, usual.LOADER]
     if list(absent) == [0] or (_waits_with_few(job) and not absent):
         return [usual.WORKING_ALONE, usual.ONE_RANK_CALL, usual.UNEVEN_STEPS]

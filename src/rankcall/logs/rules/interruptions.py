@@ -43,6 +43,7 @@ _REASONS = {
     "PREEMPT": _PREEMPTED,
     "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
 }
+_NO_STEP = "This log shows no progress. If the job's other output shows none either, it hung at its start."
 _CANCELLED = ("on request", "If you did not cancel it, the scheduler's record shows who did (`sacct -o State%30`).")
 
 
@@ -61,13 +62,15 @@ def interrupted(job: LoggedJob) -> Finding | None:
         when, fix = _REASONS.get(cancelled["why"].strip(), _CANCELLED)
         found = proven(Code.INTERRUPTED, f"{scheduler} stopped the job {when}", cancelled, fix=fix)
     else:
-        signal = signal_name(signalled["signal"]) if signalled else "SIGINT"
+        signal = signal_name(signalled["signal"]) if signalled and signalled["signal"] else "SIGINT"
         host = job.topology.host(signalled.place.source) if signalled else ""
         found = agent_faults.interrupted(host, signal).noting(*map(str, signs))
         if not host:
             found = structs.replace(found, summary=f"the launcher received {signal}", nodes=[])
         if signal == "SIGHUP":
             found = structs.replace(found, fix="Start the job under tmux or a scheduler: torchrun overrides nohup.")
+    if cancelled and not job.log.first(Kind.PROGRESS, Kind.FINISHED):
+        found = structs.replace(found, fix=f"{found.fix} {_NO_STEP} {RERUN}")
     progress = [f"Its last sign of progress was {one}" for one in job.log.all(Kind.PROGRESS)[-1:]]
     places = locations((view, view.raised.stack) for view in pressed if view.raised)
     return structs.replace(found, locations=places).noting(*progress)

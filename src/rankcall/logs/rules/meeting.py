@@ -55,7 +55,7 @@ NEVER_MET = [_NOT_STARTED, _FIREWALL, _SAME_PORT, PEER_DIED, PREPARING]
 
 
 def nodes_never_met(job: LoggedJob) -> Finding | None:
-    if job.own_faults or job.trained:
+    if job.own_faults or (job.trained and not job.raised_with(Kind.CLIENTS_MISSING, Kind.DIAL_FAILED)):
         return None
     dials = job.log.all(Kind.DIAL_FAILED)
     waited = job.log.first(Kind.CLIENTS_MISSING, Kind.BARRIER_SHORT)

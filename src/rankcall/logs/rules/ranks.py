@@ -10,7 +10,9 @@ from rankcall.diagnose.crash.root_cause import root_cause
 from rankcall.diagnose.guesses import guessed
 from rankcall.diagnose.hang import collective_mismatch, rules
 from rankcall.diagnose.hang.wait_graph import Waits
-from rankcall.diagnose.secondary_failures import has_failed, is_bystander
+from rankcall.diagnose.remedies import Remedy
+from rankcall.diagnose.remedies.signs import remedy_for
+from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob
 from rankcall.logs.reconstruct.phase import phase
@@ -53,6 +55,10 @@ def failure(job: LoggedJob) -> Finding | None:
             return None  # Live, a rank that has not failed is known to be waited for. In a log it may just be unheard.
         if found.code is Code.RANK_CRASHED and _only_communication(job):
             return None
+    elif found.code is Code.RANK_CRASHED and all(
+        remedy_for(said(view)) is Remedy.NCCL_REASON for view in job.own_faults
+    ):
+        return None  # No rule knows NCCL's reason.
     return _as_far_as_a_log_shows(structs.replace(found, ranks=[r for r in found.ranks if r != UNKNOWN_RANK]), job)
 
 
@@ -95,8 +101,13 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
         return guessed(found.noting("No launcher reports a failure here, so the error may have been caught."))
     if not any(view.raised or view.last_words for view in job.own_faults):
         found = found.noting(*(f"Just before: {one}" for one in job.log.all(Kind.LAST_OUTPUT)[:3]))
+    if _raised_after_a_timeout(job):
+        doubt = "Other ranks had timed out before this was printed, so it may only have followed from a hang."
+        return _with_command(guessed(found.noting(doubt), hang_causes.of_a_wait(job, phase(job).phase), fixed=0), RERUN)
     if _crashed_on_leaving(job):
-        return structs.replace(found.noting("The training had already ended."), fix=usual.UNTIDY_EXIT.fix)
+        return structs.replace(
+            found.noting("The training had already ended."), fix=f"{Remedy.TIDY_EXIT.value} Otherwise: {found.fix}"
+        )
     # torch's watchdog aborts a rank that only waited, and a status alone says nothing.
     if all(_is_speechless(view) for view in job.own_faults):
         if job.log.first(Kind.WORK_FAILED):
@@ -108,7 +119,17 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
 
 def _crashed_on_leaving(job: LoggedJob) -> bool:
     ended = any(not job.life.progressed(one.place, 1) for one in job.log.all(Kind.FINISHED))
-    return ended and all(view.ending and view.ending.signal and not view.raised for view in job.own_faults)
+    unexplained = (
+        view.ending and view.ending.signal and not (view.raised or remedy_for(said(view))) for view in job.own_faults
+    )
+    return ended and bool(job.own_faults) and all(unexplained)
+
+
+def _raised_after_a_timeout(job: LoggedJob) -> bool:
+    timeout = job.log.first(Kind.WORK)
+    types = {view.raised.type for view in job.own_faults if view.raised}
+    errors = [trace.place for trace in job.log.traces if trace.raised and trace.raised.type in types]
+    return bool(timeout and errors and all(place.follows(timeout.place) for place in errors))
 
 
 def _is_speechless(view: RankView) -> bool:

@@ -1,6 +1,7 @@
 """The last resort: errors in communication that give no reason, and failures with no error at all."""
 
 import re
+from collections.abc import Sequence
 
 from msgspec import structs
 
@@ -19,6 +20,16 @@ from rankcall.model.finding import Finding
 
 _NCCL_FAILED = re.compile(r"NCCL error|nccl[A-Z]\w+Error")
 _GPU_FULL = Candidate(Code.GPU_OUT_OF_MEMORY, "the GPU had no memory left for NCCL's buffers", gpu_memory.FIX)
+_NO_CUMEM = Candidate(
+    Code.GPU_UNAVAILABLE,
+    "this container, virtual machine or driver lacks a way of sharing memory that NCCL uses",
+    "Set NCCL_CUMEM_ENABLE=0, NCCL_CUMEM_HOST_ENABLE=0 and NCCL_NVLS_ENABLE=0.",
+)
+_NO_PLUGIN = Candidate(
+    Code.CONFIG_INVALID,
+    "NCCL_NET names a network whose plugin this node cannot load",
+    "Put the plugin on LD_LIBRARY_PATH, or unset NCCL_NET and NCCL_NET_PLUGIN.",
+)
 _OTHER_CUDA = Candidate(
     Code.GPU_UNAVAILABLE,
     "torch's NCCL is built for a CUDA or a GPU that this node lacks, or another NCCL hides it",
@@ -29,19 +40,18 @@ _OTHER_CUDA = Candidate(
 def in_communication(job: LoggedJob) -> Finding:
     """Ranks failed in communication, and nothing in the log shows why."""
     failed = [view for view in job.snapshot.ranks if has_failed(view)]
-    errors = [text for view in failed if _NCCL_FAILED.search(text := said(view)) and not is_bystander(view)]
-    quote = (
-        first_timeout(job) or job.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED) or "".join(map(said, failed[:1]))[:400]
-    )
-    if errors:
-        summary, fix = "NCCL failed, and gave no reason that names the cause", Remedy.NCCL_REASON.value
-        causes = _behind_nccls_error(errors[0], job)
+    quotes: Sequence[object]
+    if own := next((view for view in failed if _NCCL_FAILED.search(said(view)) and not is_bystander(view)), None):
+        summary, fix = "NCCL failed, for a reason that does not name the cause", Remedy.NCCL_REASON.value
+        causes, quotes = _behind_nccls_error(said(own), job), wording.quoted(own)
     else:
         summary, fix = "ranks lost their connection to another, and these logs do not show who failed first", RERUN
-        causes = [usual.PEER_DIED, usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.NODE_LOST]
+        causes = [usual.PEER_DIED, usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.NODE_LOST, usual.LINK_STALLED]
         if not job.trained:
-            causes[1:] = [usual.WRONG_INTERFACE, usual.FIREWALL, usual.PREPARING, usual.UNEVEN_STEPS]
-    found = likely(Code.CAUSE_UNKNOWN, summary, quote, causes=causes, fix=fix)
+            causes[1:] = [usual.WRONG_INTERFACE, usual.FIREWALL, usual.UNEVEN_STEPS, usual.PREPARING, usual.NODE_LOST]
+        line = first_timeout(job) or job.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED)
+        quotes = [line or "".join(map(said, failed[:1]))[:400]]
+    found = likely(Code.CAUSE_UNKNOWN, summary, *quotes, causes=causes, fix=fix)
     return structs.replace(found, locations=places(failed))
 
 
@@ -51,12 +61,15 @@ def _behind_nccls_error(error: str, job: LoggedJob) -> list[Candidate]:
     if "invalid usage" in error or "ncclInvalidUsage" in error:
         return [usual.SAME_GPU, _OTHER_CUDA, usual.WRONG_INTERFACE]
     if "unhandled cuda error" in error or "ncclUnhandledCudaError" in error:
-        return [_GPU_FULL, _OTHER_CUDA, usual.P2P, usual.SAME_GPU]
+        causes = [_OTHER_CUDA, usual.P2P, _NO_CUMEM, usual.SAME_GPU]
+        return causes if "Cuda failure" in error else [_GPU_FULL, *causes]
+    if re.search(r"NET plugin|network \S+ not found", error):
+        return [_NO_PLUGIN, usual.RDMA]
     if job.trained:
         return [usual.PEER_DIED, usual.NODE_LOST, usual.RDMA, usual.SMALL_SHM]
     if job.topology.several_nodes:
         return [*network, usual.SMALL_SHM]
-    return [usual.SMALL_SHM, usual.WRONG_INTERFACE, usual.P2P, usual.RDMA]
+    return [usual.SMALL_SHM, usual.WRONG_INTERFACE, usual.P2P, usual.RDMA, _NO_CUMEM]
 
 
 def failed_somehow(job: LoggedJob) -> Finding | None:

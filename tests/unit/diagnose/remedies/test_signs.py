@@ -61,6 +61,7 @@ def test_only_a_worker_that_rests_at_a_lock_suggests_the_fork(text, activity, re
 
 
 MISSING = "FileNotFoundError: [Errno 2] No such file or directory: 'x'"
+WRONG_INPUT = "RuntimeError: Input type (torch.{}Tensor) and weight type (torch.{}Tensor) should be the same"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,11 @@ MISSING = "FileNotFoundError: [Errno 2] No such file or directory: 'x'"
         ("ImportError: cannot import name 'a' (most likely due to a circular import)", "a", "train.py:main", None),
         ("ImportError: flash_attn_2_cuda.so: undefined symbol: _ZN3c10", "a", "train.py:main", Remedy.REBUILD),
         ("RuntimeError: CUDA error: no kernel image is available", "a", "train.py:main", Remedy.BUILD_FOR_THIS_GPU),
+        (f"{MISSING} -> 'y'", "a", "train.py:main", Remedy.ONE_WRITER),
+        (WRONG_INPUT.format("cuda.Float", "Float"), "a", "train.py:main", Remedy.SAME_DEVICE),
+        (WRONG_INPUT.format("cuda.Float", "cuda.Half"), "a", "train.py:main", Remedy.SAME_PRECISION),
+        ("AttributeError: no attribute 'x'", "a", "/venv/site-packages/peft/model.py:f", Remedy.INSIDE_A_LIBRARY),
+        ("AttributeError: no attribute 'x'", "a", f"{TORCH}/nn/modules/module.py:__getattr__", None),
         ("KeyError: 'labels'", "a", "train.py:main", None),
     ],
 )

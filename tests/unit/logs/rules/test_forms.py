@@ -1,6 +1,9 @@
 """Model-composed logs of one fault in the forms that launchers, wrappers and pastes give it."""
 # ruff: noqa: E501 (Messages are kept whole, so that a search finds them.)
 
+import random
+from itertools import chain
+
 import pytest
 
 from support import log_messages as m
@@ -83,6 +86,14 @@ ONE_ERROR = {
     "an error in the clean-up": traceback(ERROR, 1) + labelled("[rank1]: ", "\nDuring handling of the above exception, another exception occurred:\n\n")
         + traceback(m.PEER_CLOSED, 1, (C10D, "barrier")) + torchrun_fails(1, 1),
     "a loader's worker": traceback("KeyError: Caught KeyError in DataLoader worker process 0.\nOriginal " + IN_MAIN, 1) + torchrun_fails(1, 1),
+    "a loader's worker, cut in its own traceback": traceback(ERROR, 1) + labelled("[rank1]: ", "Original " + IN_MAIN.rpartition("\n    ")[0]),
+    "a thread's error beside it": "".join(traceback("ConnectionResetError: [Errno 104]", None, ("/usr/lib/python3.10/threading.py", "_bootstrap_inner")).replace("<module>", "f")
+        for _ in range(2)) + traceback(ERROR) + m.deepspeed_fails(1),
+    "a worker that died, and said why": traceback(ERROR, None, ("/usr/lib/python3.10/multiprocessing/spawn.py", "spawn_main"))
+        + traceback("RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly", 1) + torchrun_fails(1, 1),
+    "srun's clean-up after it": traceback(ERROR, 1) + m.cancelled("TASK FAILURE"),
+    "launchers that share a node": traceback(ERROR) * 2 + torchrun_fails(0, 1, ranks=1) + torchrun_fails(0, 1, ranks=1).replace(" 900 ", " 950 ").replace("1000", "2000"),
+    "another node goes on until the time limit": traceback(ERROR, 5) + torchrun_fails(1, 1, first=4, host="gpu-b") + STEPS + m.cancelled("TIME LIMIT"),
     "Windows": traceback(ERROR).replace("/home/user/", "C:\\Users\\me\\"),
 }
 
@@ -99,6 +110,13 @@ ENDINGS = {
     "a comment on a missing tool": (None, "run.sh: line 2: module: command not found\n" + STEPS),
     "Ray's memory monitor": ("host-out-of-memory", traceback("ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.")),
     "a kernel's assertion, and an abort": ("rank-crashed", "Indexing.cu:1289: indexSelectLargeIndex: block: [1,0,0], thread: [0,0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"),
+    "a traceback without its last line": ("rank-crashed", traceback("")),
+    "a launcher that was still stopping its ranks": ("cause-unknown", STEPS + torchrun_fails(0, 1).partition("E0311")[0]),
+    "Lightning's word of Ctrl-C": ("interrupted", STEPS + "Detected KeyboardInterrupt, attempting graceful shutdown ...\n"),
+    "NCCL's error without torch's": ("gpu-duplicate", "ncclInvalidUsage: x\nncclInternalError: Internal check failed.\nLast error:\nDuplicate GPU detected : rank 1 and rank 0 both on CUDA device 17000\n"),
+    "a host name of digits": ("name-unresolvable", "[E socket.cpp:753] [c10d] The client socket has failed to connect to any network address of (4242, 29500).\n"),
+    "port 0": ("config-invalid", m.launcher_error("DistNetworkError: The client socket has timed out after 600s while trying to connect to (127.0.0.1, 0).")),
+    "no rendezvous": ("main-unreachable", m.launcher_error("api.RendezvousConnectionError: The connection to the C10d store has failed.")),
     "a later NCCL backend's timeout": ("cause-unknown", STEPS + traceback("torch.distributed.DistBackendError: Operation timed out after 600000 ms", 1, (C10D, "barrier")) + torchrun_fails(1, 1)),
 }
 
@@ -115,6 +133,8 @@ HEALTHY = {
     "the script's source at the head of its log": "try:\n    run()\nexcept RuntimeError:\n    raise ValueError('x')\n" + STEPS + DONE,
     "the store's warning as the ranks exit": STEPS + "[rank1]:[W311 10:00:00.1 TCPStore.cpp:125] [c10d] recvValue failed on SocketImpl(fd=3): failed to recv, got 0 bytes\nException raised from recvBytes at Utils.hpp:678 (most recent call first):\n",
     "the rendezvous closes after the end": STEPS + DONE + "W0311 10:00:00.100000 900 dynamic_rendezvous.py:1292] The node 'gpu-b_9_0' has failed to send a keep-alive heartbeat to the rendezvous '7' due to an error of type RendezvousConnectionError.\n",
+    "Slurm ends a step that ran beside the training": STEPS + DONE + m.cancelled().replace("JOB 7", "STEP 7.0") + "srun: error: gpu-a: task 0: Killed\n",
+    "a helper process aborts at the end": STEPS + DONE + "terminate called without an active exception\n",
     "the resource tracker's complaint": STEPS + traceback("KeyError: '/psm_1'", None, ("/usr/lib/python3.10/multiprocessing/resource_tracker.py", "main")).replace("<module>", "f"),
 }
 # fmt: on
@@ -136,3 +156,49 @@ def test_ending_is_known(tmp_path, name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_error_that_ends_nothing_is_no_failure(tmp_path, name):
     assert verdict(explain_text(tmp_path, HEALTHY[name])) is None
+
+
+def pieces(module, name, message):
+    """A traceback in the pieces in which Python writes it."""
+    frames = [(88, "<module>", "main()"), (40, "main", "loss = model(batch)"), (12, "forward", "return self.head(x)")]
+    written = [
+        (f'  File "/home/user/train.py", line {line}, in {at}\n', "    ", text, "\n") for line, at, text in frames
+    ]
+    return ["Traceback (most recent call last):\n", *chain(*written), *module, name, ": ", message, "\n"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "error", [((), "KeyError", "'labels'"), (("json.decoder", "."), "JSONDecodeError", "Expecting value: line 1")]
+)
+def test_error_that_four_ranks_wrote_at_once_is_recovered(tmp_path, error, seed):
+    ranks, rng = [pieces(*error) for _ in range(4)], random.Random(seed)
+    mixed = [rank.pop(0) for rank in ranks]
+    while ranks := list(filter(None, ranks)):
+        mixed.append(rng.choice(ranks).pop(0))
+    cause = explain_text(tmp_path, "".join(mixed) + torchrun_fails(0, 1, old=True)).findings[0]
+    assert cause.summary.endswith(f"{error[1]}: {error[2]}")
+    assert [place.line for place in cause.locations] == [12]
+
+
+def test_exit_with_no_traceback_quotes_the_last_output(tmp_path):
+    log = STEPS + "Loss is nan, stopping training\n" + torchrun_fails(1, 1)
+    assert any(
+        line.endswith("Loss is nan, stopping training") for line in explain_text(tmp_path, log).findings[0].evidence
+    )
+
+
+def test_earlier_launch_of_a_script_that_failed_too_is_shown(tmp_path):
+    first = traceback("OSError: [Errno 28] No space left on device", 1) + torchrun_fails(1, 1)
+    second = traceback(
+        "FileNotFoundError: [Errno 2] No such file or directory: 'model.pt'", 1, line=9
+    ) + torchrun_fails(1, 1)
+    report = explain_text(
+        tmp_path, first + second.replace(" 900 ", " 950 ").replace("10:00:00", "10:00:20").replace(" 100", " 200")
+    )
+    assert [(one.code.value, one.is_error) for one in report.findings] == [("rank-crashed", True), ("disk-full", False)]
+
+
+def test_signal_that_ends_a_later_run_is_not_hidden_by_an_earlier_crash(tmp_path):
+    log = traceback(ERROR) + torchrun_fails(0, 1, old=True) + STEPS + m.signalled(1)
+    assert verdict(explain_text(tmp_path, log)) == ("interrupted", [])
