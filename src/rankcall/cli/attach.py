@@ -58,8 +58,8 @@ def main(argv: list[str]) -> int:
         local = [sample_host(options.pid)] if options.pid or not commands else []
         remote = list(answers)
     unsampled = [answer for answer in remote if isinstance(answer, _Unsampled)]
-    hosts = {answer.host: answer for answer in remote if isinstance(answer, SampledHost)}
-    hosts |= {host.host: host for host in local}  # The pid picks the job on this host.
+    # This host may be among those named. Its own sample then stands, since the pid has picked the job there.
+    hosts = {(each.host, *each.addresses): each for each in [*remote, *local] if isinstance(each, SampledHost)}
     silent = [each.host for each in unsampled if each.silent]
     search = Search(
         hosts=list(hosts.values()), silent=silent, stalled=[each.host for each in unsampled if each.stalled]
@@ -76,7 +76,7 @@ def _judge(search: Search, naming: Sequence[SampledHost], troubles: Sequence[Fin
     snapshot = None
     if names := {job.name for host in naming for job in host.jobs}:
         parts = [job for host in search.hosts for job in host.jobs if job.name in names]
-        if len(names) > 1 or len({part.host for part in parts}) < len(parts):
+        if len(names) > 1 or any(sum(job.name in names for job in host.jobs) > 1 for host in search.hosts):
             raise _several([f"pid {part.launcher} on {part.host} ({part.name})" for part in parts])
         findings, snapshot = attached.judge(parts, search)
     elif names := {launcher.name for host in naming for launcher in host.launchers}:
@@ -117,12 +117,8 @@ def _commands(hosts: str, slurm_job: str) -> Mapping[str, Sequence[str]]:
     """By host, the command that samples its ranks."""
     sample = rankcall_command(["attach", SAMPLES_FLAG])
     if not slurm_job:
-        ssh = [
-            "ssh",
-            f"-oConnectTimeout={CONNECT_TIMEOUT}",
-            *(f"-o{option}" for option in OPTIONS),
-            "--",
-        ]  # The first wins.
+        # Of an option that is given twice, ssh takes the first.
+        ssh = ["ssh", f"-oConnectTimeout={CONNECT_TIMEOUT}", *(f"-o{option}" for option in OPTIONS), "--"]
         return {host: [*ssh, host, shlex.join(sample)] for host in hosts.replace(",", " ").split()}
     try:
         job, _, nodes = _output(["squeue", "--noheader", "--format=%A %N", f"--jobs={slurm_job}"]).partition(" ")
