@@ -35,6 +35,8 @@ def until(name):
         time.sleep(0.01)
 dist.barrier()
 """
+# Before each fault, since ranks that move are watched less closely.
+MOVING = "for _ in range(300):\n    dist.barrier(), time.sleep(0.01)\n"
 # The code, the seconds allowed, and what rank 1 does while rank 0 is in a barrier.
 FAULTS = {
     "different collectives": ("collective-mismatch", 3, "dist.all_reduce(torch.ones(1))"),
@@ -100,7 +102,8 @@ def wait_for(launcher: psutil.Popen, *paths: Path) -> None:
 
 def times(_: argparse.Namespace) -> Iterator[bool]:
     for name, (code, allowed, action) in FAULTS.items():
-        with launched(f"if rank:\n    mark('fault')\n    {action}\ndist.barrier()", "rankcall") as (folder, launcher):
+        source = f"{MOVING}if rank:\n    mark('fault')\n    {action}\ndist.barrier()"
+        with launched(source, "rankcall") as (folder, launcher):
             wait_for(launcher, folder / "fault", report := folder / "run" / "report.json")
             began = (folder / "fault").stat().st_mtime
             while time.time() - began < 60 and all(

@@ -169,9 +169,10 @@ class Coordinator:
             if now >= beat_at:
                 beat_at = now - now % BEAT_EVERY + BEAT_EVERY
                 self._carry_out([Send(EVERYONE, Beat())])
-            await (
-                self._calm.sleep(CALM_TICK) if self._supervisor and self._supervisor.is_calm else asyncio.sleep(TICK)
-            )
+            if self._supervisor and self._supervisor.is_calm:
+                await self._calm.sleep(CALM_TICK)
+            else:
+                await asyncio.sleep(TICK)
 
     def _carry_out(self, sends: Iterable[Send]) -> None:
         for to, message in sends:

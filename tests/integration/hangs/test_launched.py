@@ -37,6 +37,21 @@ def lines(finding):
     return {place["line"] for place in finding["locations"] if place["file"].endswith("train.py")}
 
 
+def test_a_hang_is_proven_after_the_ranks_have_moved_for_long_enough_to_be_watched_less_closely(tmp_path):
+    source = """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        for _ in range(100):
+            dist.barrier(), time.sleep(0.03)
+        if dist.get_rank():
+            dist.recv(torch.ones(1), 0)  # blame
+        dist.barrier()  # blame
+    """
+    blamed = write(tmp_path, source)
+    [cause, *_], _ = finish(start(tmp_path, 2), tmp_path)
+    assert (cause["code"], cause["certainty"], lines(cause)) == ("collective-mismatch", "proven", blamed)
+
+
 def test_a_rank_stalled_before_prepare_is_named(tmp_path):
     source = """
         import queue, torch, accelerate

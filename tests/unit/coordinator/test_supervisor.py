@@ -7,7 +7,7 @@ from rankcall.model.codes import Code
 from rankcall.model.failures import Ending, Raised
 from rankcall.model.finding import Finding, Severity
 from rankcall.model.plan import Member, Plan
-from rankcall.model.ranks import RankView
+from rankcall.model.ranks import Progress, RankView
 from rankcall.wire import messages
 
 RESET = Raised("RuntimeError", "[gloo/transport/tcp/pair.cc:537] Read error: Connection reset by peer")
@@ -56,6 +56,19 @@ def test_bystander_that_is_heard_first_is_not_blamed():
     job.run(1)
     (stop,) = job.told(messages.Stop)
     assert (stop.cause.ranks, stop.final) == ([2], False)
+
+
+@pytest.mark.parametrize(
+    "news",
+    [messages.Beat(0, [Progress(1, 5, waiting=True)]), messages.Failing(0, 1), messages.Status()],
+    ids=lambda news: type(news).__name__,
+)
+def test_it_is_calm_until_a_rank_waits_or_fails_or_someone_asks(news):
+    job = Job()
+    job.hear(1, messages.Beat(0, [Progress(1, 5)]))
+    assert job.supervisor.is_calm
+    job.hear(1, news)
+    assert not job.supervisor.is_calm
 
 
 def test_job_with_only_bystanders_still_stops():

@@ -50,11 +50,8 @@ class Watch:
 
 class Checks:
     def __init__(self, torch: Any, recorded: Recorded, hide: Callable[[Any], None]) -> None:
-        self.recorded, self.is_grad_enabled, self.graph_task = (
-            recorded,
-            torch.is_grad_enabled,
-            torch._C._current_graph_task_id,
-        )
+        self.recorded = recorded
+        self.is_grad_enabled, self.graph_task = torch.is_grad_enabled, torch._C._current_graph_task_id
         self.on = set(CODES) - set(os.environ.get("RANKCALL_PROBE_IGNORE", "").split(","))
         self.outbox, self.device, self.wrappers = Outbox(), Device(torch), Wrappers(torch)
         self.loaders = Loaders(torch, reads=DUPLICATED in self.on)
