@@ -28,9 +28,13 @@ def guessed(found: Finding, causes: Sequence[Candidate] = (), fixed: int = 1) ->
 
     The finding's own fix is for the first `fixed` of them. Each of the rest is listed with its fix.
     """
-    listed = [
+    heading = ["Likely causes, in order:"] if causes else []
+    return structs.replace(found, certainty=Certainty.LIKELY).noting(*heading, *numbered(causes, fixed))
+
+
+def numbered(causes: Sequence[Candidate], fixed: int = 0) -> list[str]:
+    """A line for each cause. All but the first `fixed` come with their fix."""
+    return [
         f"{number}. {code}: {why}" + (f".\nFix: {fix}" if fix and number > fixed else "")
         for number, (code, why, fix) in enumerate(causes, 1)
     ]
-    heading = ["Likely causes, in order:"] if listed else []
-    return structs.replace(found, certainty=Certainty.LIKELY).noting(*heading, *listed)

@@ -17,8 +17,10 @@ FIX = (
     "Lower the batch size or the sequence length and accumulate gradients, turn on gradient checkpointing, or shard "
     "the model (FSDP, ZeRO). `nvidia-smi` shows whether another process holds memory."
 )
-# The fix where a smaller batch would not help, by the "file:function" that was running. The first that matches wins.
+# The fix by the "file:function" that was running. The first that matches wins.
 _FIXES = {
+    # Lightning runs the whole step inside the optimizer's.
+    r"torch/nn/modules/module\.py:\w*_call_impl|torch/autograd/": FIX,
     r"torch/serialization\.py:\w*load": (
         'Load the checkpoint with `map_location="cpu"`. Without that, every rank loads it onto the GPU that saved it.'
     ),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankcall.diagnose.remedies import hangs
 from rankcall.diagnose.remedies.signs import remedy_for
 from rankcall.diagnose.remedies.table import Advice, Remedy
-from rankcall.diagnose.secondary_failures import said
+from rankcall.diagnose.secondary_failures import is_bystander, said
 from rankcall.model import words
 from rankcall.model.ranks import JobSnapshot, RankView
 from rankcall.model.stacks import library, passes_through
@@ -20,6 +20,10 @@ _MOVES_OR_DELETES = re.compile(r"/shutil\.py:_?(?:rmtree|move)")
 _RENAMES = re.compile(r"No such file or directory: '[^']*' -> '")  # OSError names both files of a rename.
 _DEEPSPEED_CONFIG = re.compile(r"deepspeed/runtime/config\.py:__init__")
 _BASE64 = re.compile(r"/base64\.py:")
+_COMPILERS_CACHE = re.compile(r"triton/(?:runtime/cache|compiler/compiler)\.py:|torch/_inductor/codecache\.py:")
+# A loader's worker hands over each tensor through a socket of its own.
+_RECEIVES_A_BATCH = re.compile(r"torch/multiprocessing/reductions\.py:rebuild_storage_fd")
+_CONNECTION_LOST = ("FileNotFoundError", "ConnectionResetError", "ConnectionRefusedError", "EOFError")
 _READERS = re.compile(
     r"torch/serialization\.py:_?load|safetensors/\w+\.py:load|numpy/lib/\w+\.py:load|:from_pretrained"
 )
@@ -35,10 +39,8 @@ def for_error(views: Sequence[RankView], snapshot: JobSnapshot) -> Advice | None
         return hangs.unused_parameters(views) or Advice(remedy)
     if _is_in(views[0], _DEEPSPEED_CONFIG) and (_is_in(views[0], _BASE64) or "UnicodeDecodeError" in error):
         remedy, seen = Remedy.MISSING_FILE, ["DeepSpeed found no config file at that path, and took it for base64."]
-    if remedy is Remedy.MISSING_FILE and _is_in(views[0], _STARTS_A_PROGRAM):
-        return Advice(Remedy.MISSING_PROGRAM)
-    if remedy is Remedy.MISSING_FILE and (_RENAMES.search(error) or _is_in(views[0], _MOVES_OR_DELETES)):
-        return Advice(Remedy.ONE_WRITER)
+    elif special := _by_the_stack(remedy, views[0]):
+        return Advice(special)
     about_a_file = remedy in (Remedy.MISSING_FILE, Remedy.DAMAGED_FILE, Remedy.MODEL_NOT_FOUND)
     if about_a_file or (remedy is None and _is_in(views[0], _READERS)):
         failed = {view.rank for view in views}
@@ -50,13 +52,30 @@ def for_error(views: Sequence[RankView], snapshot: JobSnapshot) -> Advice | None
         return Advice(Remedy.FILE_ON_EVERY_NODE, seen)
     if remedy is None and raised and raised.type in ("AttributeError", "TypeError") and raised.stack:
         return Advice(Remedy.INSIDE_A_LIBRARY) if library(raised.stack[0].file) not in ("", "torch") else None
-    if remedy is None and len(views) > 1 and _only_on_other_nodes(views, snapshot):
+    if remedy is None and len(views) > 1 and _spares_rank_0(snapshot) and _only_on_other_nodes(views, snapshot):
         return Advice(Remedy.NODE_DIFFERS)
     return Advice(remedy, seen) if remedy else None
 
 
+def _by_the_stack(remedy: Remedy | None, view: RankView) -> Remedy | None:
+    """An error about a file means something else where the file is a library's own."""
+    if view.raised and view.raised.type in _CONNECTION_LOST and _is_in(view, _RECEIVES_A_BATCH):
+        return Remedy.CHILD_DIED
+    if remedy is Remedy.MISSING_FILE and _is_in(view, _STARTS_A_PROGRAM):
+        return Remedy.MISSING_PROGRAM
+    if remedy in (Remedy.MISSING_FILE, Remedy.BAD_JSON, Remedy.DAMAGED_FILE) and _is_in(view, _COMPILERS_CACHE):
+        return Remedy.FILE_SYSTEM
+    if remedy is Remedy.MISSING_FILE and (_RENAMES.search(said(view)) or _is_in(view, _MOVES_OR_DELETES)):
+        return Remedy.ONE_WRITER
+    return None
+
+
 def _is_in(view: RankView, functions: re.Pattern[str]) -> bool:
     return passes_through(view.raised.stack if view.raised else view.stack, functions)
+
+
+def _spares_rank_0(snapshot: JobSnapshot) -> bool:
+    return not any(view.rank == 0 and view.raised and not is_bystander(view) for view in snapshot.ranks)
 
 
 def _only_on_other_nodes(views: Sequence[RankView], snapshot: JobSnapshot) -> bool:

@@ -82,7 +82,7 @@ _SIGNS = {
     # Processes and services
     Remedy.MAIN_GUARD: r"before the\s+current process has finished its bootstrapping phase",
     Remedy.PICKLABLE: r"Can't (?:pickle|get) local object|Can't pickle <|cannot pickle '",
-    Remedy.CHILD_DIED: CHILD_DIED,
+    Remedy.CHILD_DIED: rf"{CHILD_DIED}|is killed by signal: (?:Segmentation|Aborted|Floating|Illegal)",
     Remedy.ACTOR_DIED: r"ray\.exceptions\.(?:ActorDied|ActorUnavailable|RayActor|WorkerCrashed)Error",
     Remedy.MORE_THREADS: r"can't start new thread|^BlockingIOError: \[Errno 11\]|Thread creation failed",
     Remedy.TRACKER_LOGIN: r"^wandb\.[\w.]*errors\.[\w.]+: .*(?:api_key not configured|No API key configured|401)",

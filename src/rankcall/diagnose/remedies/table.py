@@ -140,7 +140,8 @@ class Remedy(Enum):
     )
     NEWER_TRANSFORMERS = "The model is newer than this Transformers. Upgrade `transformers` and `tokenizers`."
     NODE_DIFFERS = (
-        "The first node's ranks did not fail so. Check that this node has the same files, code, packages and variables."
+        "The first node's ranks did not fail so. Check that this node has the same files, code, packages and "
+        "variables. If it has, the error is in what only these ranks do, at that line."
     )
     SIGNATURE = (
         "The call does not fit the function's arguments. If the caller or the function is a library's, install the "

@@ -102,6 +102,11 @@ _LAUNCHERS = [
         r"|Job violates|[Ii]nvalid(?! job id))"),
     row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments|error: the following arguments are required",
         r"^(?:\S{1,200}|accelerate<...>): error: (?:argument |unrecognized arguments|the following arguments)"),
+    # tyro, Hydra, absl, Click and Fire
+    row(Kind.BAD_SETTING, "Unrecognized options: |Could not override '|FATAL Flags parsing error: "
+        "|Error: No such option: |ERROR: Could not consume arg",
+        r"^(?:│ )?(?P<refusal>(?:Unrecognized options: |Could not override '|FATAL Flags parsing error: "
+        r"|Error: No such option: |ERROR: Could not consume arg)[^│]{0,300})"),
     row(Kind.RUN_START, "Setting OMP_NUM_THREADS environment variable for each|WORLD INFO DICT"
         "|The following values were not passed to `accelerate launch`"),
     row(Kind.RUN_START, "nohup: ignoring input", r"^(?P<anew>nohup): ignoring input"),

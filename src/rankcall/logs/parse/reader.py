@@ -140,7 +140,11 @@ class Reader:
 
     def _note_last_output(self, report: Place) -> None:
         """A program that calls `sys.exit`, and a library that aborts, print their reason as an ordinary line."""
-        own = ((place, text) for place, text in self._recent if place.source == report.source and report.follows(place))
+        own = (
+            (place, text)
+            for place, text in self._recent
+            if place.source.startswith(report.source) and report.follows(place)
+        )
         distinct = {
             text: place for place, text in own if report.line - place.line < 64 and not _NOT_A_REASON.match(text)
         }

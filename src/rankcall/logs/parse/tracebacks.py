@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import structs
 
+from rankcall.diagnose.crash.exceptions import gist
 from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Place, Trace
 from rankcall.logs.parse.patterns import PROGRESS
@@ -124,9 +125,14 @@ class Stacks:
         if tangle.place and (raised := tangle.raised()):
             self._open.pop(speaker, None)
             self._message_lines.pop(speaker, None)
-            self._done[speaker] = [trace for trace in self._done.get(speaker, []) if trace.place.line < tangle.start]
-            for _ in range(tangle.writers):
-                self._keep(speaker, Trace("traceback", tangle.place, raised.stack, raised, tangle.start))
+            done = self._done.pop(speaker, [])
+            self._done[speaker] = [trace for trace in done if trace.place.line < tangle.start]
+            # A message that came through whole is kept, since it may name its rank's own GPU.
+            mixed = (trace.raised for trace in done[len(self._done[speaker]) :] if trace.raised)
+            whole = [one.message for one in mixed if len(raised.message) > 60 and gist(one)[1] == gist(raised)[1]]
+            for message in [*whole, *[raised.message] * tangle.writers][: tangle.writers]:
+                own = structs.replace(raised, message=message)
+                self._keep(speaker, Trace("traceback", tangle.place, raised.stack, own, tangle.start))
 
     def _is_dumping(self, speaker: Speaker) -> bool:
         return speaker in self._open and self._open[speaker].kind == "dump"
@@ -152,7 +158,7 @@ class Stacks:
         follows = announced in _CHAINED or from_worker
         stack.harmless = announced in _SURVIVED or (follows and speaker in self._survivors)
         if follows and not stack.harmless and (earlier := self._done.get(speaker)):
-            stack.ends_program = earlier[-1].ends_program
+            stack.ends_program = earlier[-1].reaches_entry if from_worker else earlier[-1].ends_program
             stack.follows, stack.handling = earlier[-1], announced == _CHAINED[0]
             if raised := earlier[-1].raised:
                 stack.causes = [f"{raised.type}: {raised.message}", *raised.causes][:4]

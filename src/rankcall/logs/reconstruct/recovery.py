@@ -174,5 +174,6 @@ def _ends_the_log(trace: Trace, life: Life, end: int) -> bool:
         return False
     if not uncaught and trace.kind != "fatal" and trace.place.rank is None and life.ever_finished:
         return False
-    reach = 8 if trace.kind == "bare" and life.began(trace.place) else 40
+    # An excerpt may begin at an error's last line.
+    reach = 40 if trace.place.line < 20 else 8 if trace.kind == "bare" else 20 if life.began(trace.place) else 40
     return uncaught or trace.kind in ("fatal", "dump") or end - trace.place.line < reach

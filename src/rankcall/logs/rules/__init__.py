@@ -138,7 +138,8 @@ def _cause(job: LoggedJob) -> Finding | None:
     if found := _first(job, _OUTRIGHT) or (None if job.own_faults else _first(job, _BETWEEN_RANKS)):
         return found
     if stopped := interruptions.interrupted(job):
-        return timeouts.first_transfer(job) or interruptions.hung_before(job, stopped) or stopped
+        hang = timeouts.first_transfer(job) or interruptions.hung_before(job, stopped)
+        return hang or interruptions.in_case_it_hung(job, stopped)
     if not job.failed:
         found = ranks.standstill(job) if job.recorded else None
         return found or _first(job, _UNREPORTED)

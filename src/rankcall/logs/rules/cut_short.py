@@ -22,6 +22,11 @@ _KILLED = usual.Candidate(
     "the whole job was killed, by a time limit or for lack of memory",
     "The scheduler's record, or `dmesg -T`, shows which.",
 )
+_STILL_SAVING = usual.Candidate(
+    Code.RANK_BUSY,
+    "another node was still saving or uploading, which does no harm if it finished",
+    "End the script with `dist.barrier()`, so that the nodes finish together.",
+)
 _MOVES = (Kind.PROGRESS, Kind.LOOP_BEGUN, Kind.JOINED, Kind.NCCL_RANK, Kind.NCCL_ROUTE, Kind.NCCL_ADDRESS, Kind.CHORE)
 
 
@@ -71,10 +76,14 @@ def in_a_dump(job: LoggedJob) -> Finding | None:
 
 
 def at_work(job: LoggedJob) -> Finding | None:
-    """A warning for a log whose last line is one that a healthy job soon follows with another."""
+    """A warning for a log that ends where a healthy job would soon have printed more."""
     if found := timeouts.first_transfer(job):
         doubt = "The log ends there. That is a fault only if the job printed nothing more."
         return found.noting(doubt).at(Severity.WARNING)
+    if left := job.log.first(Kind.EXIT_BARRIER):
+        summary = "this node's ranks had finished, and torchrun gave up waiting for the other nodes"
+        causes = [_STILL_SAVING, usual.UNEVEN_STEPS, usual.SAVE_ON_ONE_RANK, usual.PEER_DIED]
+        return likely(Code.RANK_BUSY, summary, left, causes=causes, fix="").at(Severity.WARNING)
     last = max(job.log.all(*_MOVES), key=lambda one: one.place.line, default=None)
     if not last or len(job.log.ends) > 1 or job.life.ever_finished or not job.ends_on(last.place, 1):
         return None

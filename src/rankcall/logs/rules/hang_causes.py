@@ -13,6 +13,7 @@ from rankcall.model.finding import Finding
 
 MAX_CAUSES = 6
 ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
+CONSTRUCTOR_CALLS = 3  # The collectives of DDP's constructor.
 FEW = 16  # Elements of a barrier, a flag or a metric, as opposed to gradients or weights.
 
 _BY_PHASE = {
@@ -50,7 +51,11 @@ def of_a_wait(job: LoggedJob, phase: Phase, absent: Sequence[int] = (), everyone
     causes = list(_BY_PHASE.get(phase, []))
     if phase in (Phase.STARTING, Phase.PREPARING):
         path = of_the_path(job)[:3]
-        causes += [usual.PREPARING, *path[:1]] if absent else path
+        causes += [usual.PREPARING, usual.ONE_RANK_CALL, *path[:1], usual.PEER_DIED] if absent else path
+        if job.waited_for_one_peer:
+            causes.insert(1, usual.UNMATCHED_SEND)
+        if any((one.number("seq") or 0) > CONSTRUCTOR_CALLS for one in job.log.all(Kind.WORK)) and absent:
+            causes.append(usual.UNEVEN_STEPS)
         causes += [usual.PREPARING, usual.ONE_RANK_CALL, usual.SAME_GPU, usual.PEER_DIED, *path]
     elif phase is Phase.FIRST_STEP:
         causes += [*of_the_path(job)[:2], *_in_a_step(job)[:1], usual.ONE_RANK_CALL, usual.LOADER, usual.SAME_GPU]
@@ -84,6 +89,8 @@ def of_a_mismatch(job: LoggedJob, phase: Phase, odd: Sequence[int]) -> list[Cand
     causes = [cause for cause in _BY_PHASE.get(phase, []) if cause.code in _OUT_OF_STEP]
     if _gathers_results(job) and len({one["inputs"] for one in works}) > 1:
         causes.insert(0, usual.UNEQUAL_TENSORS)
+    elif len({(one["op"], one["inputs"]) for one in works}) == 1:  # The other side waited in another backend.
+        causes.append(usual.ONE_RANK_CALL)
     elif not any(map(_is_small, works)):
         causes += [usual.MODELS_DIFFER] if phase is Phase.STARTING else _in_a_step(job)[:1] if one_op or sharded else []
     causes += [usual.ONE_RANK_CALL] if list(odd) == [0] or phase is Phase.STARTING else []

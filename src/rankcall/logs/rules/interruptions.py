@@ -7,13 +7,13 @@ from itertools import pairwise
 from msgspec import structs
 
 from rankcall.diagnose import agent_faults, fixes
-from rankcall.diagnose.guesses import likely, proven
+from rankcall.diagnose.guesses import likely, numbered, proven
 from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import is_timeout, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.exits import signal_name
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob, is_chore
-from rankcall.logs.reconstruct.phase import phase
+from rankcall.logs.reconstruct.phase import Phase, phase
 from rankcall.logs.rules import hang_causes, meeting
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -43,7 +43,6 @@ _REASONS = {
     "PREEMPT": _PREEMPTED,
     "JOB REQUEUE": ("to requeue it", "Resume from the last checkpoint."),
 }
-_NO_STEP = "This log shows no progress. If the job's other output shows none either, it hung at its start."
 _CANCELLED = ("on request", "If you did not cancel it, the scheduler's record shows who did (`sacct -o State%30`).")
 
 
@@ -69,11 +68,24 @@ def interrupted(job: LoggedJob) -> Finding | None:
             found = structs.replace(found, summary=f"the launcher received {signal}", nodes=[])
         if signal == "SIGHUP":
             found = structs.replace(found, fix="Start the job under tmux or a scheduler: torchrun overrides nohup.")
-    if cancelled and not job.log.first(Kind.PROGRESS, Kind.FINISHED):
-        found = structs.replace(found, fix=f"{found.fix} {_NO_STEP} {RERUN}")
     progress = [f"Its last sign of progress was {one}" for one in job.log.all(Kind.PROGRESS)[-1:]]
     places = locations((view, view.raised.stack) for view in pressed if view.raised)
     return structs.replace(found, locations=places).noting(*progress)
+
+
+def in_case_it_hung(job: LoggedJob, stopped: Finding) -> Finding:
+    """The finding for an interruption, with the causes of a hang if the log shows no step, or a rank that waited."""
+    waited = any(trace.is_ctrl_c and passes_through(trace.stack[:3], _WAITING) for trace in job.log.traces)
+    closed = any(signal_name(one["signal"]) == "SIGHUP" for one in job.log.all(Kind.SIGNALLED))
+    if closed or (job.trained and not waited):
+        return stopped
+    at = phase(job).phase
+    causes = hang_causes.of_a_wait(job, Phase.STARTING if at is Phase.UNKNOWN and not job.trained else at)[:4]
+    seen = "A rank was waiting for the others." if job.trained else "This log shows no training step."
+    stopped = stopped.noting(f"{seen} If the job had hung, the usual causes are:", *numbered(causes))
+    return structs.replace(
+        stopped, fix=f"{stopped.fix} If it had hung, run it with `rankcall` in front, which says why."
+    )
 
 
 def _failed_earlier(job: LoggedJob, signs: list[Match]) -> bool:

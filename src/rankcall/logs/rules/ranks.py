@@ -1,5 +1,7 @@
 """Hands the ranks of a log to the rules of a live job, and holds their answer to what a log can show."""
 
+import re
+
 from msgspec import structs
 
 from rankcall.diagnose import candidates as usual
@@ -38,6 +40,12 @@ _RIVALS = {
 _FIND_ITS_ERROR = (
     "Its last lines may give the reason. If not, pass the rest of its output too: standard error, or its own log file."
 )
+_ONLY_AN_ABORT = re.compile(r"terminate called after throwing|Fatal Python error: Aborted")
+_BEHIND_AN_ABORT = [
+    Candidate(Code.RANK_STUCK, "NCCL's watchdog ended a hang, and has printed the collective further up"),
+    Candidate(Code.RANK_CRASHED, "a GPU kernel failed", Remedy.ASYNCHRONOUS_CUDA.value),
+    Candidate(Code.RANK_CRASHED, "a native library gave up", Remedy.REBUILD.value),
+]
 _STALLS = (Code.RANK_STUCK, Code.RANK_BUSY, Code.GPU_STUCK)
 
 
@@ -97,7 +105,8 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
         return _with_command(guessed(found, causes), command)
     if found.code is not Code.RANK_CRASHED:
         return found
-    if not any(view.last_words for view in job.own_faults) and not found.locations and not job.log.first(*FAILURES):
+    fatal = any(view.last_words for view in job.own_faults) or any(trace.reaches_entry for trace in job.log.traces)
+    if not fatal and not job.log.first(*FAILURES):
         return guessed(found.noting("No launcher reports a failure here, so the error may have been caught."))
     if not any(view.raised or view.last_words for view in job.own_faults):
         found = found.noting(*(f"Just before: {one}" for one in job.log.all(Kind.LAST_OUTPUT)[:3]))
@@ -113,7 +122,9 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
         if job.log.first(Kind.WORK_FAILED):
             return None
         doubt = "Its own error is not in this log, and may have followed from another rank's."
-        return guessed(structs.replace(found.noting(doubt), fix=f"{_FIND_ITS_ERROR} {RERUN}"))
+        aborted = any(view.ending and view.ending.signal for view in job.own_faults)
+        found = structs.replace(found.noting(doubt), fix=f"{_FIND_ITS_ERROR} {RERUN}")
+        return guessed(found, _BEHIND_AN_ABORT if aborted else ())
     return found
 
 
@@ -133,7 +144,8 @@ def _raised_after_a_timeout(job: LoggedJob) -> bool:
 
 
 def _is_speechless(view: RankView) -> bool:
-    return not (view.raised or view.last_words) and (not view.ending or view.ending.signal in ("", "SIGABRT"))
+    silent = not view.raised and all(map(_ONLY_AN_ABORT.search, view.last_words))
+    return silent and (not view.ending or view.ending.signal in ("", "SIGABRT"))
 
 
 def _with_command(found: Finding, command: str) -> Finding:

@@ -28,11 +28,13 @@ _HOST_NAME = re.compile(r"[\w][\w.-]*")
 
 def refused_flag(job: LoggedJob) -> Finding | None:
     one = job.log.first(Kind.BAD_SETTING)
-    if one and not job.own_faults and not job.log.first(Kind.FINISHED):  # argparse prints no traceback.
+    after_success = job.log.first(Kind.FINISHED) and not job.log.first(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED)
+    if one and not job.own_faults and not after_success:  # A parser of flags prints no traceback.
         fix = "Correct the flag that the message names."
         if "--local" in one.text:
             fix = "Have the script accept --local_rank and --local-rank, or start it with torchrun and read LOCAL_RANK."
-        return proven(Code.CONFIG_INVALID, f"a flag was refused: {one.text.partition(': error: ')[2]}", one, fix=fix)
+        refusal = one["refusal"].strip() or one.text.partition(": error: ")[2]
+        return proven(Code.CONFIG_INVALID, f"a flag was refused: {refusal}", one, fix=fix)
     return None
 
 

@@ -104,7 +104,8 @@ def timed_out(job: LoggedJob) -> Finding | None:
     if not waiters and job.log.first(Kind.NCCL_FAILED):
         return None
     seen, everyone = phase(job), _all_waited(job)
-    ranks = {view.rank for view in waiters} - {UNKNOWN_RANK}
+    named = {one.place.rank for one in job.log.all(Kind.WORK_FAILED) if one.place.rank is not None}
+    ranks = {view.rank for view in waiters} - {UNKNOWN_RANK} or named
     who = "every rank" if everyone else words.ranks(ranks) if ranks else "ranks"
     calls = list(dict.fromkeys(one["op"] + f" #{one['seq']}" * bool(one["seq"]) for one in works))
     if _in_different_calls(job):

@@ -48,7 +48,13 @@ def in_communication(job: LoggedJob) -> Finding:
         summary, fix = "ranks lost their connection to another, and these logs do not show who failed first", RERUN
         causes = [usual.PEER_DIED, usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.NODE_LOST, usual.LINK_STALLED]
         if not job.trained:
-            causes[1:] = [usual.WRONG_INTERFACE, usual.FIREWALL, usual.UNEVEN_STEPS, usual.PREPARING, usual.NODE_LOST]
+            causes[1:] = [
+                usual.WRONG_INTERFACE,
+                usual.FIREWALL,
+                usual.UNEVEN_STEPS,
+                usual.ONE_RANK_CALL,
+                usual.NODE_LOST,
+            ]
         line = first_timeout(job) or job.log.first(Kind.PEER_GONE, Kind.NCCL_FAILED)
         quotes = [line or "".join(map(said, failed[:1]))[:400]]
     found = likely(Code.CAUSE_UNKNOWN, summary, *quotes, causes=causes, fix=fix)

@@ -23,10 +23,11 @@ MESSAGE = (
         ("torch/serialization.py:_load", 79, 1, "Load the checkpoint with `map_location"),
         ("torch/nn/modules/module.py:_apply", 79, 1, "The model itself does not fit"),
         ("torch/optim/adamw.py:_init_group", 79, 1, "The optimizer's state does not fit"),
+        ("torch/autograd/graph.py:_engine_run_backward torch/optim/adamw.py:step", 79, 1, "Lower the batch size"),
         ("transformers/trainer_pt_utils.py:nested_concat", 79, 1, "Trainer keeps all"),
     ],
 )
 def test_fix_fits_the_allocation_that_failed(where, own, unused, fix):
-    file, _, function = where.partition(":")
-    raised = Raised("torch.OutOfMemoryError", MESSAGE.format(own=own, unused=unused), [Frame(file, 1, function)])
+    stack = [Frame(frame.split(":")[0], 1, frame.split(":")[1]) for frame in where.split()]
+    raised = Raised("torch.OutOfMemoryError", MESSAGE.format(own=own, unused=unused), stack)
     assert root_cause(JobSnapshot(world=1, ranks=[RankView(rank=0, host="a", raised=raised)])).fix.startswith(fix)

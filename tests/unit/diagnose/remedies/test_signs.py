@@ -76,6 +76,8 @@ WRONG_INPUT = "RuntimeError: Input type (torch.{}Tensor) and weight type (torch.
         ("ImportError: cannot import name 'a' (most likely due to a circular import)", "a", "train.py:main", None),
         ("ImportError: flash_attn_2_cuda.so: undefined symbol: _ZN3c10", "a", "train.py:main", Remedy.REBUILD),
         ("RuntimeError: CUDA error: no kernel image is available", "a", "train.py:main", Remedy.BUILD_FOR_THIS_GPU),
+        (MISSING, "a", "/venv/site-packages/triton/runtime/cache.py:put", Remedy.FILE_SYSTEM),
+        (MISSING, "a", f"{TORCH}/multiprocessing/reductions.py:rebuild_storage_fd", Remedy.CHILD_DIED),
         (f"{MISSING} -> 'y'", "a", "train.py:main", Remedy.ONE_WRITER),
         (WRONG_INPUT.format("cuda.Float", "Float"), "a", "train.py:main", Remedy.SAME_DEVICE),
         (WRONG_INPUT.format("cuda.Float", "cuda.Half"), "a", "train.py:main", Remedy.SAME_PRECISION),

@@ -115,6 +115,8 @@ ENDINGS = {
     "Lightning's word of Ctrl-C": ("interrupted", STEPS + "Detected KeyboardInterrupt, attempting graceful shutdown ...\n"),
     "NCCL's error without torch's": ("gpu-duplicate", "ncclInvalidUsage: x\nncclInternalError: Internal check failed.\nLast error:\nDuplicate GPU detected : rank 1 and rank 0 both on CUDA device 17000\n"),
     "a host name of digits": ("name-unresolvable", "[E socket.cpp:753] [c10d] The client socket has failed to connect to any network address of (4242, 29500).\n"),
+    "tyro's refusal": ("config-invalid", "│ Unrecognized options: --training.step=9   │\n" + torchrun_fails(0, 2)),
+    "Hydra's refusal": ("config-invalid", "Could not override 'trainer.step'.\nTo append to your config use +trainer.step=9\n"),
     "port 0": ("config-invalid", m.launcher_error("DistNetworkError: The client socket has timed out after 600s while trying to connect to (127.0.0.1, 0).")),
     "no rendezvous": ("main-unreachable", m.launcher_error("api.RendezvousConnectionError: The connection to the C10d store has failed.")),
     "a later NCCL backend's timeout": ("cause-unknown", STEPS + traceback("torch.distributed.DistBackendError: Operation timed out after 600000 ms", 1, (C10D, "barrier")) + torchrun_fails(1, 1)),

@@ -58,12 +58,13 @@ FIRST_CAUSE = {
     "in a save": (usual.SAVE_ON_ONE_RANK, STEPS + in_stack((f"{PACKAGES}/accelerate/accelerator.py", "save_state"))),
     "in gathers of two sizes": (usual.UNEQUAL_TENSORS, waiting([0], op="ALLGATHER", size=64) + waiting([1], op="ALLGATHER", size=96)),
     "in gathers of two modules' weights": (usual.SKIPPED_MODULE, waiting([0], op="_ALLGATHER_BASE") + waiting([1], op="_ALLGATHER_BASE", size=900_000)),
-    "in NCCL and in Gloo": (usual.UNEVEN_STEPS, m.GLOO_TIMEOUT + "\n" + waiting([0], size=1)),
+    "in NCCL and in Gloo": (usual.ONE_RANK_CALL, m.GLOO_TIMEOUT + "\n" + waiting([0], size=1)),
     "with other ranks' lines filtered out": (usual.OTHER_PATH, STEPS + waiting([0]) + ABORT),
     "with errors in the teardown": (usual.OTHER_PATH, STEPS + waiting([0]) + traceback("RuntimeError: CUDA error: unspecified launch failure", 1) + torchrun_fails(1, 1)),
     "behind a collector's prefix": (usual.OTHER_PATH, labelled("10:10:00.1 job-7 [stderr] ", waiting())),
     "with the line broken in two": (usual.WORKING_ALONE, waiting(size=1).replace("timeout: ", "timeout:\n  ")),
     "with only the watchdog's last words": (usual.OTHER_PATH, "[E ProcessGroupNCCL.cpp:483] To avoid data inconsistency, we are taking the entire process down.\n" + ABORT),
+    "with only those and the abort": (usual.OTHER_PATH, "[E ProcessGroupNCCL.cpp:455] Some NCCL operations have failed or timed out.\nFatal Python error: Aborted\n"),
     "with only an old store's last line": (usual.OTHER_PATH, "RuntimeError: Socket Timeout\n"),
     "in a later group's creation": (usual.PREPARING, "RuntimeError: Timed out initializing process group in store based barrier on rank: 7, for key: store_based_barrier_key:9 (world_size=8, worker_count=4, timeout=0:30:00)\n"),
     "with a count that an aborted gather left": (usual.P2P, traceback("RuntimeError: DDP expects same model across all ranks, but Rank 1 has 291 params, while rank 0 has inconsistent 0 params.", 1)),
@@ -110,3 +111,14 @@ def test_lightning_that_waits_for_a_rank_that_never_started(tmp_path):
 def test_log_that_just_stops_draws_at_most_a_warning(tmp_path, done, outcome):
     report = explain_text(tmp_path, bar(done, 900))
     assert (report.outcome, verdict(report), len(report.findings)) == (outcome, None, int(outcome == "running"))
+
+
+@pytest.mark.parametrize(("before", "count"), [("loading\n", 4), (STEPS, 0)])
+def test_ctrl_c_before_any_step_lists_the_causes_of_a_hang(tmp_path, before, count):
+    cause = explain_text(tmp_path, before + m.signalled(2)).findings[0]
+    assert (cause.code.value, len(listed(cause))) == ("interrupted", count)
+
+
+def test_node_that_waited_in_vain_at_the_exit_draws_a_warning(tmp_path):
+    report = explain_text(tmp_path, STEPS + "ERROR:api:Error waiting on exit barrier. Elapsed: 300.1 seconds\n")
+    assert (verdict(report), [finding.code.value for finding in report.findings]) == (None, ["rank-busy"])
