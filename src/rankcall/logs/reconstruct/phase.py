@@ -4,14 +4,18 @@ import re
 from enum import Enum
 from typing import NamedTuple
 
+from rankcall.diagnose.crash.wording import headline
+from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.logs.model import Kind, Match, Trace
 from rankcall.logs.reconstruct.job import LoggedJob, first_timeout, is_chore
+from rankcall.model.ranks import RankView
 from rankcall.model.stacks import passes_through
 
 STARTING_CALLS = 30  # Collectives that a job may make before its first step is done.
 
 
 class Phase(Enum):
+    AFTER_AN_ERROR = "after a rank had printed an error"
     BUILDING = "while waiting to build an extension"
     FETCHING = "while waiting for a batch"
     PREPARING = "while the data or the model was being prepared"
@@ -61,6 +65,12 @@ _LARGE = 100_000  # Elements. Metrics are smaller, and a module's weights are la
 
 
 def phase(job: LoggedJob) -> Seen:
+    timeout = first_timeout(job)
+    for error in (trace for trace in job.log.traces if timeout and timeout.place.follows(trace.place)):
+        if error.raised and error.stack and not is_bystander(RankView(rank=0, host="", raised=error.raised)):
+            return Seen(
+                Phase.AFTER_AN_ERROR, f"{error.place}: shortly before the hang, a rank printed {headline(error.raised)}"
+            )
     for found, functions in _STACKS.items():
         if trace := _stack_through(job, re.compile(functions)):
             return Seen(found, f"{trace.place}: a rank's stack shows that it stopped {found.value}.")

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import structs
 
@@ -18,6 +18,7 @@ ONE_START = 120  # Seconds within which the nodes of one job usually start.
 _RUN_ENDS = (Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.COMMAND_FAILED, Kind.SIGNALLED)
 # A script may print these once for all its launches.
 _SHARED = (Kind.VARIABLE, Kind.HOST, Kind.SETTING)
+_YEAR = timedelta(days=366)
 _CLOCK = re.compile(r"\[?(?:[IWE]|\d{4}-)(\d\d)-?(\d\d) (\d\d):(\d\d):(\d\d)")  # How a launcher's line begins.
 
 
@@ -72,9 +73,9 @@ def _seconds_between(earlier: Match, later: Match) -> float | None:
     times = [_CLOCK.match(one.text) for one in (earlier, later)]
     try:
         first, second = (datetime(2000, *map(int, time.groups())) for time in times if time)  # type: ignore[arg-type]
-    except ValueError:
+    except ValueError:  # No such date, or fewer than two times.
         return None
-    return (second - first).total_seconds()
+    return ((second - first + _YEAR / 2) % _YEAR - _YEAR / 2).total_seconds()  # January follows December.
 
 
 def _ends_of_attempts(parsed: ParsedLog) -> list[Place]:
@@ -102,7 +103,7 @@ def _ends_of_reports(parsed: ParsedLog) -> Iterator[Place]:
         for earlier, later in zip(own[-MAX_RUNS:], own[-MAX_RUNS:][1:], strict=False):
             between = [row.place for row in rows if earlier.place.line < row.place.line < later.place.line]
             gap = _seconds_between(earlier, later)
-            # Launchers that share a node fail together, and the next one's ranks have printed their errors by then.
+            # Launchers that share a node fail together, after the ranks of all have printed their errors.
             if between and (gap is None or abs(gap) >= TOGETHER or _raised_between(parsed, between[-1], later.place)):
                 yield structs.replace(between[-1], line=between[-1].line + RECORDED_AFTER)
     # With no second summary, only training after the first shows that a later signal ended another run.

@@ -76,6 +76,7 @@ class Builder:
         self._killed = Counter(one.place.source for one in parsed.all(Kind.KILLING))  # DeepSpeed's ranks on a node.
         unprefixed = (trace for trace in parsed.traces if trace.place.rank is None and not is_launchers(trace))
         self._unprefixed = Counter(trace.place.source for trace in unprefixed)
+        self._hung_on_leaving: set[int] = set()
         self._order: list[tuple[int, int]] = []
 
     def build(self, recorded: Mapping[int, Sequence[GroupView]]) -> tuple[JobSnapshot, list[int]]:
@@ -198,6 +199,9 @@ class Builder:
         # Libraries log exceptions that they catch. The one that nothing caught counts, unless it is a bystander's.
         fatal = trace.reaches_entry and not is_bystander(RankView(rank=draft.rank, host="", raised=trace.raised))
         if trace.raised and not too_late and (not draft.raised or (fatal and not draft.uncaught)):
+            if fatal and draft.timed_out:  # It then hung as it shut down, and its own watchdog ended it.
+                draft.timed_out, draft.last_words, draft.groups, draft.ending = None, [], [], None
+                self._hung_on_leaving.add(draft.rank)
             draft.uncaught = trace.reaches_entry
             draft.raised = structs.replace(trace.raised, message=redact(trace.raised.message))
             self._order.append((trace.place.line, draft.rank))
@@ -268,7 +272,7 @@ class Builder:
             for draft in [draft for draft in drafts if draft.pid and draft.pid == one.place.pid] or drafts:
                 # A warning of NCCL's explains an error of NCCL's, and no other.
                 beside_the_point = "NCCL WARN" in one.text and draft.raised and "NCCL" not in str(draft.raised)
-                if len(draft.last_words) < 4 and not beside_the_point:
+                if len(draft.last_words) < 4 and not beside_the_point and draft.rank not in self._hung_on_leaving:
                     draft.last_words.append(redact(one.text))
 
     def _add_oom_kills(self) -> None:

@@ -17,6 +17,7 @@ CONSTRUCTOR_CALLS = 3  # The collectives of DDP's constructor.
 FEW = 16  # Elements of a barrier, a flag or a metric, as opposed to gradients or weights.
 
 _BY_PHASE = {
+    Phase.AFTER_AN_ERROR: [usual.OTHER_PATH],
     Phase.BUILDING: [usual.BUILD_LOCK],
     Phase.FETCHING: [usual.LOADER, usual.UNEVEN_STEPS],
     Phase.PREPARING: [usual.PREPARING],

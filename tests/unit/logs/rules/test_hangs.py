@@ -61,6 +61,7 @@ FIRST_CAUSE = {
     "in NCCL and in Gloo": (usual.ONE_RANK_CALL, m.GLOO_TIMEOUT + "\n" + waiting([0], size=1)),
     "with other ranks' lines filtered out": (usual.OTHER_PATH, STEPS + waiting([0]) + ABORT),
     "with errors in the teardown": (usual.OTHER_PATH, STEPS + waiting([0]) + traceback("RuntimeError: CUDA error: unspecified launch failure", 1) + torchrun_fails(1, 1)),
+    "after a caught error": (usual.OTHER_PATH, bar(899, 900) + traceback("KeyError: 'x'", 1).replace("<module>", "step") + waiting(size=1)),
     "behind a collector's prefix": (usual.OTHER_PATH, labelled("10:10:00.1 job-7 [stderr] ", waiting())),
     "with the line broken in two": (usual.WORKING_ALONE, waiting(size=1).replace("timeout: ", "timeout:\n  ")),
     "with only the watchdog's last words": (usual.OTHER_PATH, "[E ProcessGroupNCCL.cpp:483] To avoid data inconsistency, we are taking the entire process down.\n" + ABORT),
@@ -122,3 +123,9 @@ def test_ctrl_c_before_any_step_lists_the_causes_of_a_hang(tmp_path, before, cou
 def test_node_that_waited_in_vain_at_the_exit_draws_a_warning(tmp_path):
     report = explain_text(tmp_path, STEPS + "ERROR:api:Error waiting on exit barrier. Elapsed: 300.1 seconds\n")
     assert (verdict(report), [finding.code.value for finding in report.findings]) == (None, ["rank-busy"])
+
+
+def test_rank_that_raised_and_then_hung_in_its_shutdown_is_the_cause(tmp_path):
+    abort = f"[rank1]:[E311 10:11:00.1 x.cpp:1] Process group watchdog thread terminated with exception: {waiting([1])[50:]}"
+    log = traceback("KeyError: 'labels'", 1) + waiting([0, 1]) + abort + ABORT
+    assert verdict(explain_text(tmp_path, log)) == ("rank-crashed", [1])
