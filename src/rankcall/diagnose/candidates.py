@@ -29,7 +29,7 @@ UNEVEN_STEPS = Candidate(
 OTHER_PATH = Candidate(
     Code.COLLECTIVE_MISMATCH,
     "a rank skipped a batch or a part of the model, because of its data, a NaN or a caught error",
-    Remedy.SAME_PATH.value,
+    f"{Remedy.SAME_PATH.value} Under DeepSpeed, run the unused module on a dummy input, and add its output times 0.",
 )
 SKIPPED_MODULE = Candidate(
     Code.COLLECTIVE_MISMATCH,
