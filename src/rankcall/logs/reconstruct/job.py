@@ -11,7 +11,7 @@ from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct import recovery
-from rankcall.logs.reconstruct.snapshot import Builder
+from rankcall.logs.reconstruct.snapshot import build
 from rankcall.logs.reconstruct.topology import Topology
 from rankcall.model.calls import GroupView
 from rankcall.model.finding import Finding, Location
@@ -42,7 +42,7 @@ class LoggedJob:
     def __init__(self, parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> None:
         self.log = recovery.without_outlived(parsed)
         self.topology = Topology(self.log)
-        self.snapshot, self.order = Builder(self.log, self.topology).build(recorded)
+        self.snapshot, self.order = build(self.log, self.topology, recorded)
         self.life = recovery.Life(self.log)
         self.recorded = bool(recorded)
 

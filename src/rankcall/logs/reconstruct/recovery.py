@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
-from rankcall.logs.reconstruct.snapshot import is_launchers
+from rankcall.logs.reconstruct.raised import is_launchers
 from rankcall.model.stacks import passes_through
 
 # After these the launcher or the scheduler has given up.

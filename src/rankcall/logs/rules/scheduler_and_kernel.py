@@ -13,8 +13,8 @@ from rankcall.diagnose.host.xids import XIDS
 from rankcall.diagnose.secondary_failures import has_failed, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import LoggedJob
+from rankcall.logs.reconstruct.raised import is_launchers
 from rankcall.logs.reconstruct.recovery import FAILURES
-from rankcall.logs.reconstruct.snapshot import is_launchers
 from rankcall.logs.reconstruct.topology import short
 from rankcall.model import words
 from rankcall.model.codes import Code

@@ -13,8 +13,8 @@ from rankcall.diagnose.remedies import Remedy
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob, first_timeout, places
+from rankcall.logs.reconstruct.raised import is_launchers
 from rankcall.logs.reconstruct.recovery import FAILURES
-from rankcall.logs.reconstruct.snapshot import is_launchers
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
 
