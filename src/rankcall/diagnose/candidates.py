@@ -63,6 +63,11 @@ PREPARING = Candidate(
 WORKING_ALONE = Candidate(
     Code.RANK_BUSY, "a rank evaluated, saved or worked alone for longer than the timeout", Remedy.LONGER_TIMEOUT.value
 )
+RANK_0_ELSEWHERE = Candidate(
+    Code.RANK_BUSY,
+    "rank 0 was busy or stuck in work that it does alone, such as loading, generating, evaluating or saving",
+    f"See what rank 0 was doing, in its last lines or its stack. If it was only slow: {Remedy.LONGER_TIMEOUT.value}",
+)
 LOADER = Candidate(
     Code.RANK_STUCK, "a rank was stuck elsewhere, as in its data loader or on a file system", Remedy.NO_WORKERS.value
 )

@@ -31,7 +31,7 @@ class Kind(Enum):
     FINISHED = auto()
     HOST = auto()
     MENTION = auto()
-    LAST_OUTPUT = auto()  # What the program printed just before its launcher's word of a failure.
+    LAST_OUTPUT = auto()  # What the program printed just before a launcher or a watchdog reported a failure.
     # Launchers
     OWN_VERDICT = auto()
     RUN_START = auto()
@@ -53,6 +53,7 @@ class Kind(Enum):
     SSH_FAILED = auto()
     BAD_SETTING = auto()
     NO_PROGRAM = auto()
+    SHELL_ERROR = auto()
     # Schedulers, shells and the kernel
     TASK_ENDED = auto()
     CANCELLED = auto()
@@ -66,6 +67,7 @@ class Kind(Enum):
     DIAL_FAILED = auto()
     CLIENTS_MISSING = auto()
     KEYS_MISSING = auto()
+    STORE_LOST = auto()
     BARRIER_WAITING = auto()
     BARRIER_SHORT = auto()
     RENDEZVOUS_TIMEOUT = auto()
@@ -98,6 +100,7 @@ class Kind(Enum):
     # The host
     LAST_WORDS = auto()
     GPU_FAULT = auto()
+    GPU_NEARLY_FULL = auto()
     EXTENSION_WANTED = auto()
     EXTENSION_MOVED = auto()
     # Training libraries

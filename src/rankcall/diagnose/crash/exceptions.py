@@ -8,6 +8,7 @@ from msgspec import structs
 from rankcall.diagnose import fixes, remedies
 from rankcall.diagnose.candidates import ALTERED, ONE_RANK_CALL, SAME_GPU
 from rankcall.diagnose.crash import wording
+from rankcall.diagnose.crash.general_fixes import general_fix
 from rankcall.diagnose.guesses import likely, proven
 from rankcall.diagnose.remedies import Remedy
 from rankcall.diagnose.secondary_failures import said
@@ -83,7 +84,8 @@ def own_failure(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding:
         found = structs.replace(found.noting(doubt) if places else found, locations=places)
     else:
         code, what, fix = _describe(first, len(views) > 1)
-        found = Finding(code=code, summary=f"{who} {what}", evidence=wording.quoted(first, True), fix=fix)
+        origin = wording.raised_at(first.raised) if first.raised and code is Code.RANK_CRASHED else []
+        found = Finding(code=code, summary=f"{who} {what}", evidence=[*wording.quoted(first, True), *origin], fix=fix)
         found = wording.blaming(found, views, snapshot)
     return remedies.advised(found, advice)
 
@@ -118,13 +120,17 @@ def _describe(view: RankView, several: bool) -> tuple[Code, str, str]:
         signal = _DESCRIPTIONS[struck[1]]  # It was sent to the whole process group, and the worker went first.
     elif view.raised:
         fix = "The program itself raised this error. Its message and traceback say what to change."
-        return Code.RANK_CRASHED, f"raised {wording.headline(view.raised)}", fix
+        return Code.RANK_CRASHED, f"raised {wording.headline(view.raised)}", general_fix(said(view, False)) or fix
     if signal in _FAULTS:
         fix = (
             "Native code failed. Check that compiled packages match this torch and this CPU. If no line is shown, "
             "PYTHONFAULTHANDLER=1 prints it next time."
         )
-        return Code.RANK_CRASHED, f"crashed with {_FAULTS[signal]} ({signal})", fix
+        if signal == "SIGABRT" and "what():" in said(view):
+            fix = (
+                "Native code raised the error after `what():`, and nothing caught it. That message says what to change."
+            )
+        return Code.RANK_CRASHED, f"crashed with {_FAULTS[signal]} ({signal})", general_fix(said(view)) or fix
     if signal:
         what = f"{'were' if several else 'was'} killed from outside, by {signal}"
         return Code.RANK_KILLED, what, _SENDERS.get(signal, _OTHER_SENDER)

@@ -41,6 +41,10 @@ _FIXES = {
 _FRAGMENTED = (
     "Much of the memory is reserved but unused, so first set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 )
+_LEAVE_ROOM = (
+    "CUDA or NCCL found no room of its own. See in `nvidia-smi` whether another process holds that GPU, or every rank "
+    "uses GPU 0, and call `torch.cuda.empty_cache()` before that line. If the job itself fills the GPU:"
+)
 _HOLDERS = Candidate(
     Code.STALE_STATE,
     "ranks of an earlier run, or another job, still hold the memory",
@@ -55,6 +59,8 @@ _FREE = ("SIZE is free", "SIZE free;")
 _OWN = ("this process has SIZE", "SIZE reserved in total", "SIZE is allocated by PyTorch.{0,200}? SIZE is reserved")
 _UNUSED = ("SIZE is reserved by PyTorch but unallocated",)
 _OPENS_THE_GPU = re.compile(r"torch/cuda/\w+\.py:(?:set_device|_lazy_init|mem_get_info)$")
+_MAKES_A_GROUP = re.compile(r"distributed_c10d\.py:(?:init_process_group|_new_process_group_helper)$")
+_OUTSIDE_THE_ALLOCATOR = re.compile(r"CUDA error: out of memory|(?i:Cuda) failure|Failed to CUDA c?alloc")
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -68,6 +74,10 @@ def refined(found: Finding, view: RankView) -> Finding:
         return _held_by_others(found, f"of which other processes hold {share:.0%}", special)
     if passes_through(stack[:1], _OPENS_THE_GPU):
         return _held_by_others(found, "which was full before the rank had put anything on it", special)
+    if passes_through(stack, _MAKES_A_GROUP):
+        return _held_by_others(found, "which was too full for NCCL to set up a process group", special)
+    if not special and stack and _OUTSIDE_THE_ALLOCATOR.search(said(view)):
+        special = f"{_LEAVE_ROOM} {FIX}"
     fix = special or found.fix
     if share > 0.2:
         fix = f"Other processes hold {share:.0%} of that GPU: end them, or choose a free GPU. Otherwise: {fix}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from rankcall.diagnose.crash import exceptions, host_causes, out_of_step
+from rankcall.diagnose.crash import exceptions, host_causes, out_of_step, wording
 from rankcall.diagnose.guesses import guessed
 from rankcall.diagnose.secondary_failures import is_bystander
 from rankcall.model import words
@@ -25,8 +25,10 @@ def cause(culprits: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None
         or exceptions.own_failure(alike, snapshot)
     )
     named = {UNKNOWN_RANK, *found.ranks, *(view.rank for view in alike)}
-    rest = [view.rank for view in culprits if view.rank not in named]
-    return found.noting(f"Failed later, in another way: {words.ranks(rest)}.") if rest else found
+    if not (rest := [view for view in culprits if view.rank not in named]):
+        return found
+    errors = [f"Rank {view.rank} raised {wording.headline(view.raised)}" for view in rest if view.raised]
+    return found.noting(f"Failed later, in another way: {words.ranks(view.rank for view in rest)}.", *errors[:1])
 
 
 def on_its_way_out(views: Sequence[RankView], snapshot: JobSnapshot) -> Finding | None:

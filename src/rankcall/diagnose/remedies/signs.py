@@ -34,7 +34,8 @@ _SIGNS = {
     r"|CUDA error: (?:unknown error|the launch timed out)|Memory access fault by GPU",
     Remedy.CUDA_LIBRARY: r"CU(?:BLAS|DNN|SOLVER)_STATUS_(?:NOT_INITIALIZED|INTERNAL_ERROR|SUBLIBRARY)"
     r"|Unable to find a valid cuDNN algorithm|unable to find an engine to execute|cuDNN version incompatibility",
-    Remedy.NO_FLASH_ATTENTION: r"FlashAttention only supports Ampere|does not support Flash Attention",
+    Remedy.NO_FLASH_ATTENTION: r"FlashAttention (?:\w+ )?only supports (?:Ampere|head dim)"
+    r"|does not support Flash Attention",
     Remedy.SMALLER_KERNEL: r"out of resource: shared memory",
     Remedy.SERVER_MEMORY: r"No available memory for the cache blocks|is less than desired GPU memory utilization"
     r"|larger than the maximum number of tokens that can be stored in KV cache|larger than the available KV cache",

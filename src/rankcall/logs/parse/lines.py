@@ -32,7 +32,7 @@ _PADDED = re.compile(r" *: ")  # The rest of a `name      : value` row.
 _FRESH = re.compile(
     rf"{MESSAGE_START}|$|\s\s|\t| {{0,5}}\d{{1,6}}:(?: |$)|\[pod/|\[[a-z_]+\d+\]:|srun: |slurmstepd"
     r"|(?:[a-z_]+\.)*[A-Z]\w*(?:Error|Exception): |torch\.[\w.]+: |==> |[-=*]{20}|\{'\w+': |terminate called|> "
-    r"|(?:error|warning)\[|.{0,60}\d%\||Killed$|Segmentation fault|Fatal Python|pdsh@|Using /"
+    r"|(?:error|warning)\[|.{0,60}\d%\||Killed$|Segmentation fault|Fatal Python|pdsh@|Using /|\S{1,40} \[rank\d"
 )
 
 

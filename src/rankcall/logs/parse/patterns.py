@@ -100,8 +100,10 @@ _LAUNCHERS = [
     row(Kind.BAD_SETTING, "Unable to create step for job|Unable to allocate resources",
         r"^srun: error: Unable to <...>(?:More processors requested|Requested node configuration|: Memory "
         r"|Job violates|[Ii]nvalid(?! job id))"),
-    row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments|error: the following arguments are required",
-        r"^(?:\S{1,200}|accelerate<...>): error: (?:argument |unrecognized arguments|the following arguments)"),
+    row(Kind.BAD_SETTING, "error: argument |error: unrecognized arguments|error: the following arguments are required"
+        "|error: ambiguous option|error: one of the arguments",  # argparse, after a program's name of any words.
+        r"^(?:\S{1,200}|[^:]{1,200}): error: (?:argument \S{1,200}: |unrecognized arguments|the following arguments"
+        r"|ambiguous option|one of the arguments)"),
     # tyro, Hydra, absl, Click and Fire
     row(Kind.BAD_SETTING, "Unrecognized options: |Could not override '|FATAL Flags parsing error: "
         "|Error: No such option: |ERROR: Could not consume arg",
@@ -119,6 +121,14 @@ _LAUNCHERS = [
     # bash, and slurmstepd for srun's command
     row(Kind.NO_PROGRAM, ": command not found|execve(): ",
         r"(?P<program>torchrun|accelerate|deepspeed|python3?|mpirun|srun): (?:command not found|No such file)"),
+    row(Kind.SHELL_ERROR, ": command not found|: not found|: No such file or directory|: Permission denied"
+        "|: cannot execute|: Is a directory|: syntax error|: Syntax error|: unexpected EOF while|: unbound variable"
+        "|: bad substitution",
+        r"^(?P<script>[^\s:]{1,400}): (?:-c: )?(?:line |(?=\d))(?P<line><N>): (?P<error>"
+        r"(?P<fatal>[Ss]yntax error.{0,200}"
+        r"|unexpected EOF.{0,200}|<WORD>: (?:unbound variable|bad substitution))|(?:exec: |cd: |source: )?"
+        r"(?P<command>[^:]{1,400}): (?:(?:command )?not found|No such file or directory|Permission denied"
+        r"|cannot execute|Is a directory))"),
 ]
 
 _SCHEDULERS = [
@@ -165,8 +175,13 @@ _STORE = [
     row(Kind.CLIENTS_MISSING, "waiting for clients", r"waiting for clients\. (?P<joined><N>)/(?P<wanted><N>) clients"),
     row(Kind.KEYS_MISSING, "wait timeout after", r"wait timeout after <N>ms, keys: (?P<keys>.{0,300})"),
     row(Kind.KEYS_MISSING, "Error: Socket Timeout|got error: Socket Timeout"),
+    row(Kind.STORE_LOST, 'Failed to check the "should dump" flag|recvValue failed on SocketImpl'
+        "|sendBytes failed on SocketImpl"),
+    row(Kind.STORE_LOST, "got error: |DistNetworkError: ",
+        r"(?:store->get\(<...>\) got error|DistNetworkError): (?:Connection reset|Broken pipe|[Ff]ailed to recv)"),
     row(Kind.BARRIER_WAITING, "Waiting in store based barrier",
-        r"Waiting in store based barrier<...>world_size=(?P<wanted><N>), "
+        r"Waiting in store based barrier(?: to initialize process group for (?:[\d.]{1,20} seconds)?"
+        r"rank: (?P<rank><N>), key: store_based_barrier_key:(?P<group><N>))?<...>world_size=(?P<wanted><N>), "
         r"(?:worker_count|num_workers_joined)=(?P<joined><N>)"),
     row(Kind.BARRIER_SHORT, "Timed out initializing process group in store based barrier",
         r"store based barrier on rank:? (?P<rank><N>)(?:, for key: store_based_barrier_key:(?P<group><N>))?"
@@ -244,6 +259,10 @@ _REST = [
     row(Kind.LAST_WORDS, "Unexpected bus error encountered in worker|Fatal Python error: |Caught signal "
         "|terminate called after throwing|Exception in aoti_torch: |Memory access fault by GPU"),
     row(Kind.LAST_WORDS, "terminate called without an active", r"terminate called (?P<at_exit>without) an active"),
+    # glibc, on finding the heap damaged.
+    row(Kind.LAST_WORDS, "double free |free(): invalid |malloc(): |munmap_chunk(): |corrupted size vs. "
+        "|corrupted double-linked",
+        r"^(?P<at_exit>double free |(?:free|malloc|munmap_chunk)\(\): |corrupted (?:size vs|double-linked))"),
     row(Kind.LAST_WORDS, "], thread: [", r"block: \[[\d,]{1,40}\], thread: \[[\d,]{1,40}\] Assertion"),
     row(Kind.LAST_WORDS, ": can't open file '|: No module named |: Error while finding module specification",
         r"^\S{0,400}python[\w.]{0,9}: (?:can't open file|No module named|Error while finding module)"),
@@ -251,6 +270,9 @@ _REST = [
         r"NCCL WARN (?:Error while \w{1,9} (?:to )?shared memory|Error: failed to extend|Call to (?:posix_fallocate"
         r"|ibv_reg_mr|ibv_create_[cq][qp])|Duplicate GPU|Cuda failure|Failed to CUDA (?:host )?c?alloc"
         rf"|Failed to bind NVLink|Bootstrap : no socket interface found|{host_signs.P2P_REFUSED})"),
+    # torch's allocator, DeepSpeed and torchtitan, when memory is short but a retry finds some.
+    row(Kind.GPU_NEARLY_FULL, "memory mapping failed with OOM|pytorch allocator cache flushes since last step"
+        "|CUDA memory allocation retries"),
     row(Kind.GPU_FAULT, "NVRM: Xid", rf"NVRM: Xid \(<WORD>\): (?P<xid>{_FAULT_XIDS}),"),
     # torch/utils/cpp_extension.py prints the first line, takes the build lock, and only then prints another.
     row(Kind.EXTENSION_WANTED, "as PyTorch extensions root", r"Using (?P<folder>.{1,400}?) as PyTorch extensions root"),

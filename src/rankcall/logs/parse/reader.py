@@ -22,7 +22,8 @@ AFTER_STACK = 16 * 1024  # Characters read after the start of a stack in the mid
 FLOOD = 4 * 1024 * 1024  # Characters that one anchor may have read in the middles of files.
 MAX_OF_A_KIND = 20_000
 REPEATS = 4  # Of one message from one rank, the first and the last three are kept.
-LAST_OUTPUT = 3  # Lines that are kept of what came before a launcher's word of a failure.
+LAST_OUTPUT = 3  # Lines that are kept of what came before a report of a failure.
+LOOKED_BACK = 64  # Lines before that report in which they are looked for.
 QUOTED = 400  # Characters of a line that are kept as evidence.
 
 _TRACKER = "wandb: "  # Its summary of the metrics comes after a crash too, and looks like progress.
@@ -31,11 +32,19 @@ _REPORTS = (
     Kind.KILLING,
     Kind.WORKER_FAILED,
     Kind.SOME_WORKER_FAILED,
+    Kind.COMMAND_FAILED,
     Kind.TASK_ENDED,
     Kind.SHELL_SAW_SIGNAL,
+    Kind.WORK,
 )
 _NOT_A_REASON = re.compile(
     r"\s|\[?[IW]\d{3,4} |\[[IW] |frame #|Thread 0x|Extension modules|[-=*]{9}|.{0,300}?(?:Warning|WARNING|INFO)\b"
+    r"|srun: Terminating|Traceback \(|Exception ignored |During handling of|The above exception|[\w.]{1,120}Error: "
+)
+_READS_LIKE_AN_ERROR = re.compile(
+    r"(?i)\berror\b(?! rate| ?[=:] ?(?:[\d.]+(?:$|[ ,e])|none))|\b(?:fatal|failed|exception|assert\w{0,3}|invalid"
+    r"|denied|cannot|can't|could not|unable to"
+    r"|not found|no such file|does not exist|out of memory|aborting|is nan)\b"
 )
 _SHARES = {"WorkNCCL(": 8, "]: Traceback": 8}  # No healthy job prints these, and each of thousands of ranks may.
 _BY_ANCHOR: dict[str, list[Pattern]] = defaultdict(list)
@@ -55,7 +64,7 @@ class Reader:
         self._stacks = tracebacks.Stacks()
         self._spent: Counter[str] = Counter()
         self._ends: dict[str, int] = {}
-        self._recent: deque[tuple[Place, str]] = deque(maxlen=32)  # Lines that nothing recognised.
+        self._recent: deque[tuple[Place, str]] = deque(maxlen=LOOKED_BACK)  # Lines that nothing recognised.
         self._owed = 0  # Bytes of the next block that a stack begun in this one may reach into.
         self._cuts: dict[str, None] = {}
         self._watch([*_ANCHORS, *tracebacks.ANCHORS])
@@ -145,11 +154,11 @@ class Reader:
             for place, text in self._recent
             if place.source.startswith(report.source) and report.follows(place)
         )
-        distinct = {
-            text: place for place, text in own if report.line - place.line < 64 and not _NOT_A_REASON.match(text)
-        }
-        for text, place in list(distinct.items())[-LAST_OUTPUT:]:
-            self._note(Kind.LAST_OUTPUT, place, text, {})
+        near = ((place, text) for place, text in own if report.line - place.line < LOOKED_BACK)
+        distinct = {text: place for place, text in near if not _NOT_A_REASON.match(text)}
+        errors = [text for text in distinct if _READS_LIKE_AN_ERROR.search(text, 0, QUOTED)]
+        for text in (errors or list(distinct))[-LAST_OUTPUT:]:
+            self._note(Kind.LAST_OUTPUT, distinct[text], text, {"error": "yes" if errors else None})
         self._recent.clear()
 
     def _note(self, kind: Kind, place: Place, text: str, groups: dict[str, str | None]) -> None:

@@ -15,10 +15,12 @@ from rankcall.logs.parse.tangles import Tangle, once
 from rankcall.model.calls import Frame
 from rankcall.model.failures import Raised
 from rankcall.model.ranks import RankView
+from rankcall.model.stacks import is_own, user_frame
 
 # torch's excepthook has an anchor of its own, so that a flood of caught exceptions does not hide one that was not.
 ANCHORS = ("Traceback (most recent", "Stack trace of the failed collective:", "Fatal Python error", "]: Traceback")
 DEEPEST = 100  # Frames of a stack; the innermost are kept.
+OUTER = 30  # Of those, how many may be the entry and the user's own frames further out.
 LONGEST_MESSAGE = 12  # Lines.
 LONGEST_LINE = 2500  # Characters of a line of a message. torch gives a page of advice on one.
 MAX_STRANGERS = 40  # Foreign lines after which a traceback counts as cut off.
@@ -46,7 +48,8 @@ _HYDRA = "Error executing job with overrides"
 _ANNOUNCEMENTS = (*_CHAINED, *_SURVIVED, _HYDRA)
 _OTHER_MESSAGE = re.compile(
     rf"{MESSAGE_START}|srun: |slurmstepd|[-=]{{20}}|Exception raised from|frame #|==> |pdsh@"
-    r"|Set the environment variable HYDRA"
+    r"|Set the environment variable HYDRA|Killing subprocess|\[\d{1,6}\]:$|Root Cause \(|\[Gloo\] |THCudaCheck"
+    r"|\S{1,1000}:\d{1,9}: \w{0,40}Warning: |.{0,60}?\d\d:\d\d:\d\d.{0,80}?\b(?:INFO|WARNING|DEBUG)\b"
 )
 
 Speaker = tuple[str, int | None, int | None]
@@ -161,7 +164,9 @@ class Stacks:
             stack.ends_program = earlier[-1].reaches_entry if from_worker else earlier[-1].ends_program
             stack.follows, stack.handling = earlier[-1], announced == _CHAINED[0]
             if raised := earlier[-1].raised:
-                stack.causes = [f"{raised.type}: {raised.message}", *raised.causes][:4]
+                own = user_frame(raised.stack) if stack.handling else None
+                where = f"\n(at {own.file}:{own.line})" if own else ""
+                stack.causes = [f"{raised.type}: {raised.message}{where}", *raised.causes][:4]
             stack.frames = list(reversed(earlier[-1].stack)) if from_worker else []
             stack.start = earlier.pop().start
         self._begin(speaker, stack)
@@ -178,7 +183,8 @@ class Stacks:
             stack.frames.append(Frame(parts["file"].replace("\\", "/"), int(parts.get("line", 0)), function))
             stack.strangers = 0
             if len(stack.frames) > DEEPEST:
-                del stack.frames[0 if stack.kind == "traceback" else -1]
+                outer = 1 if is_own(stack.frames[OUTER].file) else OUTER
+                del stack.frames[outer if stack.kind == "traceback" else -1]
 
     def _continue(self, speaker: Speaker, place: Place, text: str) -> bool:
         stack, bare = self._open[speaker], text.lstrip()
@@ -227,7 +233,7 @@ class Stacks:
         self._survivors.discard(speaker)
         trace = Trace("traceback", place, frames, raised, stack.start or stack.place.line, stack.ends_program)
         first = stack.follows if stack.handling else None
-        if first and (first.is_ctrl_c or (_lost_a_peer(trace) and not _lost_a_peer(first))):
+        if first and (first.is_ctrl_c or (_is_the_clean_ups(trace) and not _lost_a_peer(first))):
             # The clean-up failed too, as when it waits for ranks that have not left the training loop.
             self._keep(speaker, structs.replace(first, ends_program=first.ends_program or trace.reaches_entry))
         else:
@@ -276,6 +282,12 @@ class Stacks:
             # Without prefixes, all the ranks of a node are one speaker. The first errors matter most, then the last.
             if len(traces) > KEPT:
                 del traces[KEPT // 2]
+
+
+def _is_the_clean_ups(trace: Trace) -> bool:
+    """Whether a `finally` block failed for lack of the other ranks, or of what the failed code should have made."""
+    unmade = trace.raised is not None and trace.raised.type == "UnboundLocalError"
+    return unmade or _lost_a_peer(trace) or any(frame.function == "destroy_process_group" for frame in trace.stack)
 
 
 def _lost_a_peer(trace: Trace) -> bool:

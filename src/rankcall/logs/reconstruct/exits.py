@@ -55,11 +55,15 @@ def _elastic(parsed: ParsedLog, topology: Topology) -> Iterator[Exit]:
         stopped[one.place.source, one.place.pid].add(int(one["pid"]))
     signalled = {(one.place.source, int(one["pid"])) for one in parsed.all(Kind.STOPPING)}
     rows = {(row.place.source, row.pid): row for row in topology.rows}
+    # torchrun says so when it follows its SIGTERM with SIGKILL. Without that, what killed the first rank killed these.
+    struck = {one.place.source for one in parsed.all(Kind.WORKER_FAILED) if one.number("status") == -9}
+    struck -= {one.place.source for one in parsed.all(Kind.UNRESPONSIVE)}
     for row in topology.rows:
         # Where a paste lacks the launcher's own lines, SIGTERM beside another failure is still the launcher's.
         ours = (row.place.source, row.pid) in signalled or (
             row.status == -15 and not stopped and len(topology.rows) > 1
         )
+        ours = ours and not (row.status == -9 and row.place.source in struck)
         if row.status is not None:
             yield Exit(row.place, row.rank, ending(row.status, ours), row.host, row.pid)
     by_host: dict[object, list[Row]] = defaultdict(list)

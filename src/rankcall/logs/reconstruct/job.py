@@ -11,16 +11,19 @@ from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct import recovery
+from rankcall.logs.reconstruct.aftermath import without_aftermath
+from rankcall.logs.reconstruct.raised import is_launchers
 from rankcall.logs.reconstruct.snapshot import build
 from rankcall.logs.reconstruct.topology import Topology
 from rankcall.model.calls import GroupView
 from rankcall.model.finding import Finding, Location
-from rankcall.model.ranks import RankView
+from rankcall.model.ranks import UNKNOWN_RANK, RankView
 
 RERUN = "To be sure, run the job again with `rankcall` in front of its command: it names the cause as it happens."
 FIND_THE_RANK = (
-    "Find the rank that is not in this call, and where it is instead. Run the job again with `rankcall` in front of "
-    "its command, which names the rank and the line, or take every rank's stack (`py-spy dump`) while it hangs."
+    "Find the rank that the others waited for, and where it was: it may have printed an error earlier, or been killed. "
+    "Run the job again with `rankcall` in front of its command, which names the rank and the line, or take every "
+    "rank's stack (`py-spy dump`) while it hangs."
 )
 
 EARLY = 10  # Up to this collective a job is still starting: DDP's constructor alone issues a few.
@@ -35,12 +38,13 @@ _LOCAL_CAUSE = re.compile(
 )
 _LAUNCHERS_WORD = (Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED, Kind.TASK_ENDED, Kind.EXIT_BARRIER)
 _MESSAGE_LINES = 12
+_LINES_OF_A_FRAME = 3  # Its file, its source and the marks under that.
 _SHUTDOWN_LINES = 8  # That may stand between a job's last message and the end of its log.
 
 
 class LoggedJob:
     def __init__(self, parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> None:
-        self.log = recovery.without_outlived(parsed)
+        self.log = without_aftermath(recovery.without_outlived(parsed))
         self.topology = Topology(self.log)
         self.snapshot, self.order = build(self.log, self.topology, recorded)
         self.life = recovery.Life(self.log)
@@ -127,6 +131,24 @@ def _is_own_fault(view: RankView) -> bool:
 
 def places(views: Sequence[RankView]) -> list[Location]:
     return locations((view, view.stack) for view in views)
+
+
+def places_in_cut_tracebacks(job: LoggedJob) -> list[Location]:
+    """The innermost lines that are left of tracebacks which lack their end, as in an excerpt.
+
+    Some warnings print a traceback with no exception too, so only one at the end of the log or after a signal counts.
+    """
+    signal = job.log.first(Kind.SIGNALLED)
+
+    def is_last(trace: Trace) -> bool:
+        left = job.log.ends.get(trace.place.file, 0) - trace.place.line
+        return left <= _LINES_OF_A_FRAME * (len(trace.stack) + 1) or bool(signal and trace.place.follows(signal.place))
+
+    unfinished = (trace for trace in job.log.traces if trace.kind == "traceback" and not trace.raised)
+    cut = [trace for trace in unfinished if is_last(trace) and not is_launchers(trace)]
+    ranks = (job.topology.rank(trace.place) for trace in cut)
+    views = (RankView(rank=UNKNOWN_RANK if rank is None else rank, host="") for rank in ranks)
+    return locations(zip(views, (trace.stack for trace in cut), strict=True), role="traceback cut off")
 
 
 def blame(found: Finding, job: LoggedJob, ranks: Sequence[int], shown: Sequence[RankView]) -> Finding:

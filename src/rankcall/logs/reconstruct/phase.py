@@ -20,7 +20,7 @@ class Phase(Enum):
     FETCHING = "while waiting for a batch"
     PREPARING = "while the data or the model was being prepared"
     STARTING = "at the job's start"
-    COPYING = "while the model was being copied to all ranks"
+    COPYING = "in a broadcast of weights or buffers"
     FIRST_STEP = "in the first step"
     TRAINING = "during training"
     EPOCH_END = "at the end of an epoch"

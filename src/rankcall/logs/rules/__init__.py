@@ -12,12 +12,13 @@ from msgspec import structs
 from rankcall.diagnose.host import env_typos
 from rankcall.logs.model import Kind, ParsedLog
 from rankcall.logs.reconstruct import recovery
-from rankcall.logs.reconstruct.job import LoggedJob
+from rankcall.logs.reconstruct.job import LoggedJob, places_in_cut_tracebacks
 from rankcall.logs.reconstruct.runs import runs
 from rankcall.logs.rules import (
     absent,
     cut_short,
     interruptions,
+    last_output,
     meeting,
     network,
     ranks,
@@ -41,6 +42,7 @@ _OUTRIGHT: Sequence[Rule] = (
     startup.no_launcher,
     startup.port_taken,
     startup.ssh_failed,
+    last_output.shell_error,
     network.families_differ,
     scheduler_and_kernel.out_of_memory,
     scheduler_and_kernel.node_failed,
@@ -80,6 +82,7 @@ _UNREPORTED: Sequence[Rule] = (
     cut_short.in_a_traceback,
     cut_short.in_a_shutdown,
     cut_short.in_a_dump,
+    unexplained.store_lost,
 )
 
 
@@ -117,6 +120,9 @@ def _judged(run: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> _Run
     recovered = recovery.recovered(run)
     job = LoggedJob(_until_last_failure(run) if recovered else run, recorded)
     cause = _cause(job)
+    if cause:
+        cause = structs.replace(cause, locations=cause.locations or places_in_cut_tracebacks(job))
+        cause = last_output.with_error_before_a_hang(cause, job)
     if (told := scheduler_and_kernel.own_verdict(job)) and not (cause and cause.code is told.code and cause.ranks):
         cause = told
     return _Run(job, cause, recovered)

@@ -51,6 +51,28 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
     return blame(found, job, absent, waiters)
 
 
+def heard_timing_out(job: LoggedJob) -> set[int]:
+    """The ranks whose own word of a timeout is in the log."""
+    lines = [
+        *job.log.all(Kind.WORK, Kind.WATCHDOG_STUCK),
+        *(one for one in job.log.all(Kind.WORK_COUNTS) if one["seq"]),
+    ]
+    printed = {one.number("rank") if (rank := job.topology.rank(one.place)) is None else rank for one in lines}
+    raised = {view.rank for view in job.snapshot.ranks if view.raised and is_timeout(view)}
+    return {rank for rank in printed | raised if rank is not None and rank != UNKNOWN_RANK}
+
+
+def not_heard_timing_out(job: LoggedJob, heard: set[int]) -> list[int]:
+    """The other ranks, where the log shows who they are. Of an excerpt, only a few gaps among those heard count."""
+    in_a_subgroup = any(one.place.rank not in (None, one.number("rank")) for one in job.log.all(Kind.WORK))
+    if not heard or in_a_subgroup or job.log.thinned or job.waited_for_one_peer:
+        return []
+    if any(view.rank == UNKNOWN_RANK for view in job.snapshot.ranks) and not job.log.first(Kind.WORK):
+        return []
+    others = [rank for rank in range(job.snapshot.world if job.shows_every_rank else max(heard)) if rank not in heard]
+    return others if job.shows_every_rank or len(others) <= len(heard) else []
+
+
 def _last_line(job: LoggedJob, ranks: Sequence[int]) -> list[Match]:
     """The script's last line that names one of these ranks, if there is one."""
     wanted = set(ranks)

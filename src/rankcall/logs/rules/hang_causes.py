@@ -6,7 +6,7 @@ from rankcall.diagnose import candidates as usual
 from rankcall.diagnose.candidates import Candidate
 from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import FIND_THE_RANK, RERUN, LoggedJob
+from rankcall.logs.reconstruct.job import FIND_THE_RANK, LoggedJob
 from rankcall.logs.reconstruct.phase import Phase, is_sharded
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
@@ -21,7 +21,7 @@ _BY_PHASE = {
     Phase.BUILDING: [usual.BUILD_LOCK],
     Phase.FETCHING: [usual.LOADER, usual.UNEVEN_STEPS],
     Phase.PREPARING: [usual.PREPARING],
-    Phase.COPYING: [usual.PREPARING, usual.PEER_DIED, usual.MODELS_DIFFER, usual.ONE_RANK_CALL],
+    Phase.COPYING: [usual.PREPARING, usual.PEER_DIED, usual.MODELS_DIFFER, usual.ONE_RANK_CALL, usual.UNEVEN_STEPS],
     Phase.ROUND_STEP: [usual.SAVE_ON_ONE_RANK, usual.WORKING_ALONE, usual.ONE_RANK_CALL],
     Phase.EPOCH_END: [usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.WORKING_ALONE],
     Phase.GENERATING: [usual.GENERATION, usual.ONE_RANK_CALL, usual.UNEVEN_STEPS],
@@ -44,7 +44,7 @@ def ranked(
     """If it is `unclear`, nothing points to one cause, and the fix is the way to find it."""
     if unclear:
         return guessed(proven(code, summary, *evidence, fix=FIND_THE_RANK), causes, fixed=0)
-    return likely(code, summary, *evidence, causes=causes, fix=RERUN)
+    return likely(code, summary, *evidence, causes=causes, fix=f"If that is not the cause: {FIND_THE_RANK}")
 
 
 def of_a_wait(job: LoggedJob, phase: Phase, absent: Sequence[int] = (), everyone: bool = False) -> list[Candidate]:

@@ -12,16 +12,18 @@ from rankcall.diagnose.locations import locations
 from rankcall.diagnose.secondary_failures import is_timeout, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.exits import signal_name
-from rankcall.logs.reconstruct.job import RERUN, LoggedJob, is_chore
+from rankcall.logs.reconstruct.job import FIND_THE_RANK, LoggedJob, is_chore
 from rankcall.logs.reconstruct.phase import Phase, phase
+from rankcall.logs.reconstruct.raised import is_launchers
 from rankcall.logs.rules import hang_causes, meeting
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
-from rankcall.model.stacks import passes_through
+from rankcall.model.stacks import is_own, passes_through
 
 # A job counts as hung if it was silent for this many seconds, and for this many times its usual pause.
 SILENCE, PAUSES = 600, 20
+MAX_CALLERS = 4
 ZONE_STEP = 900  # Time zones differ by multiples of this many seconds.
 
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)")
@@ -76,16 +78,27 @@ def interrupted(job: LoggedJob) -> Finding | None:
 def in_case_it_hung(job: LoggedJob, stopped: Finding) -> Finding:
     """The finding for an interruption, with the causes of a hang if the log shows no step, or a rank that waited."""
     waited = any(trace.is_ctrl_c and passes_through(trace.stack[:3], _WAITING) for trace in job.log.traces)
+    at, sign = phase(job)
     closed = any(signal_name(one["signal"]) == "SIGHUP" for one in job.log.all(Kind.SIGNALLED))
+    # A scheduler's signal ends the loader's workers, so a stack in the loader then shows no wait.
+    waited = waited or (at is Phase.FETCHING and not job.log.first(Kind.CANCELLED))
     if closed or (job.trained and not waited):
         return stopped
-    at = phase(job).phase
     causes = hang_causes.of_a_wait(job, Phase.STARTING if at is Phase.UNKNOWN and not job.trained else at)[:4]
-    seen = "A rank was waiting for the others." if job.trained else "This log shows no training step."
-    stopped = stopped.noting(f"{seen} If the job had hung, the usual causes are:", *numbered(causes))
-    return structs.replace(
-        stopped, fix=f"{stopped.fix} If it had hung, run it with `rankcall` in front, which says why."
-    )
+    seen = "A rank was waiting." if job.trained else "This log shows no training step."
+    stood = [sign] if at.is_a_hint and sign and not job.log.first(Kind.PROGRESS, Kind.LOOP_BEGUN) else []
+    stood += _callers(job)
+    stopped = stopped.noting(*stood, f"{seen} If the job had hung, the usual causes are:", *numbered(causes))
+    worked = stopped.fix if job.log.first(Kind.CANCELLED) else "If you stopped a job that worked, nothing is broken."
+    hung = f"If it had hung: {causes[0].fix} {FIND_THE_RANK}" if at.is_a_hint else f"If it had hung: {FIND_THE_RANK}"
+    return structs.replace(stopped, fix=f"{worked} {hung}")
+
+
+def _callers(job: LoggedJob) -> list[str]:
+    """The user's lines in the stack of the last process that printed one, if there are several."""
+    stacks = (trace.stack for trace in reversed(job.log.traces) if trace.stack and not is_launchers(trace))
+    own = [f"{frame.file}:{frame.line}" for frame in next(stacks, ()) if is_own(frame.file)][:MAX_CALLERS]
+    return [f"A process stood at {', called from '.join(own)}."] if len(own) > 1 else []
 
 
 def _failed_earlier(job: LoggedJob, signs: list[Match]) -> bool:
@@ -134,7 +147,7 @@ def hung_before(job: LoggedJob, stopped: Finding) -> Finding | None:
         seen = phase(job)
         summary = f"the job hung {seen.phase.value}".rstrip() + ", and was then stopped"
         causes = hang_causes.of_a_wait(job, seen.phase)
-        found = likely(Code.JOB_STALLED, summary, sign, seen.sign, ended, causes=causes, fix=RERUN)
+        found = likely(Code.JOB_STALLED, summary, sign, seen.sign, ended, causes=causes, fix=FIND_THE_RANK)
     else:
         return None
     return structs.replace(found, locations=stopped.locations)

@@ -3,17 +3,23 @@
 import re
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from rankcall.diagnose import fixes
 from rankcall.diagnose.candidates import PEER_DIED, PREPARING, Candidate
 from rankcall.diagnose.fixes import CHECK_THE_NODES as CHECK
 from rankcall.diagnose.guesses import likely, proven
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import RERUN, LoggedJob, first_timeout
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob, first_timeout, places
+from rankcall.logs.reconstruct.topology import LARGEST_WORLD
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
+from rankcall.model.stacks import passes_through
 
 THIS_HOST = re.compile(r"localhost|127\.[\d.]+|::1")
+_DEFAULT_PORT = "29500"
+_MEETS = re.compile(r"torch/distributed/elastic/|distributed_c10d\.py:init_process_group")
 _SAME_PORT = Candidate(
     Code.PORT_MISMATCH,
     "the nodes were given different ports, or different main addresses",
@@ -36,6 +42,11 @@ _NOT_LOCAL = Candidate(
     "Set the main address to the IP address of the node with rank 0; on one node, to 127.0.0.1. With the c10d "
     "rendezvous, that node must know the address as its own, or be given `--rdzv_conf is_host=1`.",
 )
+_NOT_LISTENING = Candidate(
+    Code.RANK_CRASHED,
+    "rank 0, or its launcher, had died or had not yet come to open the port",
+    "Check that rank 0 is running, and read its output for an earlier error.",
+)
 _SAME_NODE_RANK = Candidate(
     Code.DUPLICATE_NODE_RANK,
     "two nodes were given the same node rank",
@@ -51,6 +62,11 @@ _OTHER_GROUPS = Candidate(
     "the ranks create different process groups",
     "Call `new_group` on every rank, in the same order, also on ranks that are not its members.",
 )
+_RESTARTED = Candidate(
+    Code.STALE_STATE,
+    "the launcher restarted the ranks after an earlier failure, and the store still counts the old ones",
+    "Look for the first attempt's error, further up. `--max_restarts=0` makes the job stop at it.",
+)
 NEVER_MET = [_NOT_STARTED, _FIREWALL, _SAME_PORT, PEER_DIED, PREPARING]
 
 
@@ -64,8 +80,7 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
     waiting = [one for one in job.log.all(Kind.BARRIER_WAITING) if job.ends_on(one.place)]
     if len(waiting) > 1 and not waited:  # torch repeats the line every 10 s, also while a slow rank is on its way.
         summary = f"the log ends with only {waiting[-1]['joined']} of {waiting[-1]['wanted']} ranks joined"
-        causes = [_NOT_STARTED, PEER_DIED, PREPARING]
-        return likely(Code.NODE_MISSING, summary, waiting[-1], causes=causes, fix=CHECK)
+        return _never_joined(job, summary, waiting[-1], [_NOT_STARTED, PEER_DIED, PREPARING])
     if found := _lightning_waits(job):
         return found
     if not job.failed:
@@ -79,10 +94,12 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
             Candidate(Code.CONFIG_MISMATCH, "more ranks were started than the world size says", "Make the two agree."),
             Candidate(Code.STALE_STATE, "ranks of an earlier job still use the same port", fixes.ANOTHER_PORT),
         ]
-        return likely(Code.CONFIG_MISMATCH, summary, waited, causes=causes, fix=CHECK)
+        restarted = int(waited["joined"]) % max(1, int(waited["wanted"])) == 0
+        causes = [_RESTARTED, *causes] if restarted else [*causes, _RESTARTED]
+        return likely(causes[0].code, summary, waited, causes=causes, fix=CHECK)
     if waited and (found := _too_few_started(job, waited)):
         return found
-    keys = [one for one in job.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_launcher(job, one)]
+    keys = [one for one in job.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_meeting(job, one)]
     # Node 0 gets as far as the role_info keys only once the full number of launchers has connected.
     if not waited and (roles := next((one for one in keys if "role_info/0, " in one["keys"]), None)):
         causes = [
@@ -93,13 +110,35 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
         return likely(Code.DUPLICATE_NODE_RANK, summary, roles, causes=causes, fix=CHECK)
     if one := waited or job.log.first(Kind.RENDEZVOUS_TIMEOUT) or next(iter(keys), None):
         count = f"only {one['joined']} of {one['wanted']} joined" if one["joined"] else "not every node joined"
-        return likely(Code.NODE_MISSING, f"{count} before the timeout", one, causes=NEVER_MET, fix=CHECK)
+        return _never_joined(job, f"{count} before the timeout", one, NEVER_MET)
     if lost := job.raised_with(Kind.RENDEZVOUS_LOST):
         causes = [_NOT_LOCAL, _FIREWALL, _SAME_PORT, PEER_DIED]
         return likely(
             Code.MAIN_UNREACHABLE, "a launcher cannot reach the rendezvous", lost[0], causes=causes, fix=CHECK
         )
     return None
+
+
+def _never_joined(job: LoggedJob, summary: str, one: Match, causes: Sequence[Candidate]) -> Finding:
+    """Names the missing ranks if the log holds a line of every rank that did join."""
+    lines = job.log.all(Kind.BARRIER_WAITING, Kind.BARRIER_SHORT)
+    came = {int(line["rank"]) for line in lines if line["rank"] and line["group"] == one["group"]}
+    if not came or len(came) != one.number("joined"):
+        return likely(Code.NODE_MISSING, summary, one, causes=causes, fix=CHECK)
+    missing = [rank for rank in range(min(int(one["wanted"]), LARGEST_WORLD)) if rank not in came]
+    who = words.ranks(missing)
+    held_up = Candidate(
+        Code.RANK_STUCK,
+        f"{who} died, or was held up, before `init_process_group`",
+        f"Read the output of {who} for an error. If there is none, see whether the process runs, and where "
+        "(`py-spy dump`).",
+    )
+    others = [cause for cause in causes if cause is not PEER_DIED]
+    # A node that never started would more often leave several ranks missing.
+    alone = len(missing) == 1 and len(came) > 1
+    causes = [held_up, *others] if alone else [*others[:1], held_up, *others[1:]]
+    found = likely(Code.NODE_MISSING, f"{summary}: {who} did not", one, causes=causes, fix=CHECK)
+    return structs.replace(found, ranks=missing)
 
 
 def _lightning_waits(job: LoggedJob) -> Finding | None:
@@ -132,11 +171,8 @@ def _too_few_started(job: LoggedJob, waited: Match) -> Finding | None:
     )
 
 
-def _in_launcher(job: LoggedJob, one: Match) -> bool:
-    return any(
-        trace.place == one.place and any("torch/distributed/elastic/" in frame.file for frame in trace.stack[:4])
-        for trace in job.log.traces[:256]
-    )
+def _in_meeting(job: LoggedJob, one: Match) -> bool:
+    return any(trace.place == one.place and passes_through(trace.stack[:4], _MEETS) for trace in job.log.traces[:256])
 
 
 def _unreachable(job: LoggedJob, dials: Sequence[Match], waited: Match | None) -> Finding:
@@ -157,9 +193,13 @@ def _unreachable(job: LoggedJob, dials: Sequence[Match], waited: Match | None) -
         return likely(Code.MAIN_ADDRESS_NOT_LOCAL, summary, one, causes=[_NOT_LOCAL, _FIREWALL], fix=CHECK)
     causes = [_FIREWALL, _SAME_PORT]
     if not waited:
-        causes += [_NOT_LOCAL, _NOT_STARTED, PEER_DIED]
+        causes += [_NOT_LOCAL, _NOT_STARTED, _NOT_LISTENING]
     if THIS_HOST.fullmatch(one["address"]):
-        causes = [_OWN_ADDRESS, PEER_DIED, _NOT_STARTED, _SAME_PORT, PREPARING]
-    summary = f"{job.topology.host(one.place.source) or 'a node'} cannot reach the main node at {where}"
+        causes = [_OWN_ADDRESS, _NOT_LISTENING, _NOT_STARTED, _SAME_PORT, PREPARING]
+        if one["port"] != _DEFAULT_PORT and not job.topology.several_nodes:  # Someone chose it, as for one node.
+            causes[:2] = [_NOT_LISTENING, _OWN_ADDRESS]
+    main = f"the main node at {where}" if one["address"] else "the main node"
+    summary = f"{job.topology.host(one.place.source) or 'a node'} cannot reach {main}"
     here = THIS_HOST.fullmatch(one["address"]) and "That address is each host's own: it is right on one node only."
-    return likely(Code.MAIN_UNREACHABLE, summary, one, waited, here, causes=causes, fix=CHECK)
+    found = likely(Code.MAIN_UNREACHABLE, summary, one, waited, here, causes=causes, fix=CHECK)
+    return structs.replace(found, locations=places(job.snapshot.ranks))

@@ -7,7 +7,7 @@ from msgspec import structs
 from rankcall.diagnose import candidates as usual
 from rankcall.diagnose import fixes
 from rankcall.diagnose.candidates import Candidate
-from rankcall.diagnose.crash import exceptions
+from rankcall.diagnose.crash import exceptions, gpu_memory
 from rankcall.diagnose.crash.root_cause import root_cause
 from rankcall.diagnose.guesses import guessed
 from rankcall.diagnose.hang import collective_mismatch, rules
@@ -19,7 +19,7 @@ from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob
 from rankcall.logs.reconstruct.phase import phase
 from rankcall.logs.reconstruct.recovery import FAILURES
-from rankcall.logs.rules import hang_causes
+from rankcall.logs.rules import hang_causes, last_output
 from rankcall.model import backends
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
@@ -38,11 +38,14 @@ _RIVALS = {
     Code.RANK_LEFT_EARLY: (RERUN, [usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.PEER_DIED]),
 }
 _FIND_ITS_ERROR = (
-    "Its last lines may give the reason. If not, pass the rest of its output too: standard error, or its own log file."
+    "Pass that rank's own output too: standard error, or its log file if the launcher shows only some ranks "
+    "(--local-ranks-filter, --redirects)."
 )
 _ONLY_AN_ABORT = re.compile(r"terminate called after throwing|Fatal Python error: Aborted")
+_GPU_FULL = Candidate(Code.GPU_OUT_OF_MEMORY, "native code found no GPU memory left", gpu_memory.FIX)
 _BEHIND_AN_ABORT = [
-    Candidate(Code.RANK_STUCK, "NCCL's watchdog ended a hang, and has printed the collective further up"),
+    Candidate(Code.RANK_STUCK, "NCCL's watchdog ended a hang", "That rank's output would then name the collective."),
+    _GPU_FULL,
     Candidate(Code.RANK_CRASHED, "a GPU kernel failed", Remedy.ASYNCHRONOUS_CUDA.value),
     Candidate(Code.RANK_CRASHED, "a native library gave up", Remedy.REBUILD.value),
 ]
@@ -109,7 +112,11 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
     if not fatal and not job.log.first(*FAILURES):
         return guessed(found.noting("No launcher reports a failure here, so the error may have been caught."))
     if not any(view.raised or view.last_words for view in job.own_faults):
-        found = found.noting(*(f"Just before: {one}" for one in job.log.all(Kind.LAST_OUTPUT)[:3]))
+        # After a segmentation fault or the like, the signal says more than an earlier line does.
+        chose_to_stop = all(map(_is_speechless, job.own_faults)) and not job.log.first(Kind.WORK, Kind.WORK_FAILED)
+        if chose_to_stop and (told := last_output.printed_error(found, job)):
+            return told
+        found = found.noting(*last_output.last_lines(job))
     if _raised_after_a_timeout(job):
         doubt = "Other ranks had timed out before this was printed, so it may only have followed from a hang."
         return _with_command(guessed(found.noting(doubt), hang_causes.of_a_wait(job, phase(job).phase), fixed=0), RERUN)
@@ -121,10 +128,15 @@ def _as_far_as_a_log_shows(found: Finding, job: LoggedJob) -> Finding | None:
     if all(_is_speechless(view) for view in job.own_faults):
         if job.log.first(Kind.WORK_FAILED):
             return None
-        doubt = "Its own error is not in this log, and may have followed from another rank's."
+        doubt = "This log holds no error of its own" + ", and another rank may have failed first" * (
+            job.snapshot.world != 1
+        )
         aborted = any(view.ending and view.ending.signal for view in job.own_faults)
-        found = structs.replace(found.noting(doubt), fix=f"{_FIND_ITS_ERROR} {RERUN}")
-        return guessed(found, _BEHIND_AN_ABORT if aborted else ())
+        found = structs.replace(found.noting(f"{doubt}."), fix=f"{_FIND_ITS_ERROR} {RERUN}")
+        if aborted and (short := job.log.all(Kind.GPU_NEARLY_FULL)):
+            found = found.noting(f"A GPU was nearly full: {short[-1]}")
+            return guessed(found, list(dict.fromkeys([_GPU_FULL, *_BEHIND_AN_ABORT])), fixed=0)
+        return guessed(found, _BEHIND_AN_ABORT if aborted else (), fixed=0)
     return found
 
 

@@ -10,7 +10,7 @@ from rankcall.diagnose.crash import own_fault, wording
 from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.diagnose.host.hardware_faults import drain_fix
 from rankcall.diagnose.host.xids import XIDS
-from rankcall.diagnose.secondary_failures import has_failed, said
+from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import LoggedJob
 from rankcall.logs.reconstruct.raised import is_launchers
@@ -170,7 +170,7 @@ def launcher_raised(job: LoggedJob) -> Finding | None:
     for trace in filter(is_launchers, job.log.traces):
         if trace.raised and not _PASSED_ON.search(trace.raised.type):
             view = RankView(rank=UNKNOWN_RANK, host=job.topology.host(trace.place.source), raised=trace.raised)
-            if found := own_fault.cause([view], job.snapshot):
+            if not is_bystander(view) and (found := own_fault.cause([view], job.snapshot)):
                 summary = f"the launcher failed with {wording.headline(trace.raised)}"
                 known = found.code is not Code.RANK_CRASHED or remedies.for_error([view], job.snapshot)
                 fix = found.fix if known else "Check the launcher's flags and the arguments that follow the script."

@@ -1,5 +1,7 @@
 """Ranks that timed out, with no sign of whom they waited for."""
 
+from collections.abc import Sequence
+
 from msgspec import structs
 
 from rankcall.diagnose import candidates as usual
@@ -11,7 +13,7 @@ from rankcall.diagnose.secondary_failures import has_failed, is_timeout, said
 from rankcall.logs.model import Kind
 from rankcall.logs.reconstruct.job import EARLY, LoggedJob, first_timeout, places
 from rankcall.logs.reconstruct.phase import Phase, phase
-from rankcall.logs.rules import hang_causes
+from rankcall.logs.rules import absent, hang_causes
 from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
@@ -105,23 +107,44 @@ def timed_out(job: LoggedJob) -> Finding | None:
         return None
     seen, everyone = phase(job), _all_waited(job)
     named = {one.place.rank for one in job.log.all(Kind.WORK_FAILED) if one.place.rank is not None}
-    ranks = {view.rank for view in waiters} - {UNKNOWN_RANK} or named
-    who = "every rank" if everyone else words.ranks(ranks) if ranks else "ranks"
+    ranks = absent.heard_timing_out(job) or named
+    unheard = {view.rank for view in waiters} - ranks - {UNKNOWN_RANK}
+    who = "every rank" if everyone and not unheard else words.ranks(ranks) if ranks else "ranks"
+    others = absent.not_heard_timing_out(job, ranks | unheard)
     calls = list(dict.fromkeys(one["op"] + f" #{one['seq']}" * bool(one["seq"]) for one in works))
     if _in_different_calls(job):
         code, causes = Code.COLLECTIVE_MISMATCH, hang_causes.of_a_mismatch(job, seen.phase, ())
         what = "the ranks timed out in different calls"
     else:
         causes = hang_causes.of_a_wait(job, seen.phase, everyone=everyone)
+        if _rank_0_stayed_away(job, seen.phase, ranks, others):
+            causes = [usual.RANK_0_ELSEWHERE, *(cause for cause in causes if cause is not usual.WORKING_ALONE)]
+            del causes[hang_causes.MAX_CAUSES - 1 : -1]
         code = causes[0].code if seen.phase.is_a_hint else Code.CAUSE_UNKNOWN
         what = f"{who} timed out " + (f"in {words.listing(calls, 3)}" if calls else "waiting for the others")
     summary = f"the job hung {seen.phase.value}".rstrip() + f": {what}"
     quotes: list[object] = [*list({one["op"]: one for one in works}.values())[:2], job.log.first(Kind.GLOO_TIMEOUT)]
     quotes = quotes if works else [timeout or said(waiters[0])[:400]]
-    unclear = code is Code.CAUSE_UNKNOWN and not everyone
+    if unheard:
+        quotes.append(f"{words.ranks(unheard).capitalize()} aborted too, for a reason that is not in this log.")
+    if others:
+        doubt = "the launcher was quicker" if job.shows_every_rank else "the log is cut"
+        quotes.append(f"This log shows no timeout of {words.ranks(others)}: unless {doubt}, that is where to look.")
+    unclear = (code is Code.CAUSE_UNKNOWN or seen.phase is Phase.COPYING) and not (everyone and not unheard)
     return structs.replace(
         hang_causes.ranked(code, summary, [seen.sign, *quotes], causes, unclear), locations=places(waiters)
     )
+
+
+def _rank_0_stayed_away(job: LoggedJob, at: Phase, heard: set[int], others: Sequence[int]) -> bool:
+    """Rank 0 is the usual sender of a broadcast, and the rank that scripts give work of its own."""
+    works = job.log.all(Kind.WORK)
+    received = bool(works) and all(one["op"] == "BROADCAST" for one in works)
+    if at is Phase.STARTING:  # A path that does not work stops the very first calls, whichever rank reports it.
+        received = received and all((one.number("seq") or 0) > hang_causes.CONSTRUCTOR_CALLS for one in works)
+    elif at.is_a_hint:
+        return False
+    return 0 in others and (received or (len(others) == 1 and len(heard) > 2))
 
 
 def _in_different_calls(job: LoggedJob) -> bool:

@@ -129,7 +129,7 @@ def test_chained_and_loader_exceptions_give_the_innermost_line(tmp_path):
     log = labelled("[rank1]: ", f"{caught}{outer}Original {traceback('KeyError: 7', line=7)}")
     cause = explain_text(tmp_path, log).findings[0]
     assert (cause.summary, cause.locations[0].line) == ("rank 1 raised KeyError: 7", 7)
-    assert "Caused by OSError: first" in cause.evidence
+    assert "Caused by OSError: first\n(at /home/user/train.py:5)" in cause.evidence
 
 
 def test_torchruns_log_folder_gives_each_file_its_rank(tmp_path):
