@@ -101,7 +101,7 @@ def lines(frame: FrameType | None) -> list[tuple[str, int]]:
     while frame is not None:
         file = frame.f_code.co_filename
         if file not in met and not file.startswith(_HERE):
-            kept.append((_absolute(file, started_in), frame.f_lineno or 0))
+            kept.append((file if file.startswith("/") else _absolute(file, started_in), frame.f_lineno or 0))
             if not is_own(file):
                 met.add(file)
         frame = frame.f_back

@@ -30,6 +30,7 @@ class Device:
             torch.float32: torch.int32,
             torch.float64: torch.int64,
         }
+        self.accumulators = {**{dtype: dtype for dtype in self.integers}, torch.float16: torch.float32}
         self.reads: collections.deque[tuple[list[Any], Callable[[], None]]] = collections.deque()
 
     def is_free(self) -> bool:
@@ -50,19 +51,16 @@ class Device:
 
     def checksums(self, tensors: Sequence[Any]) -> list[Any]:
         """The sum of each one's bits as integers. Unlike a sum of floats, it is the same in any order, on any chip."""
-        sums = []
-        for tensor in map(self._readable, tensors):
-            integer = tensor is not None and self.integers[tensor.dtype]
-            sums.append(tensor.view(integer).sum(dtype=integer) if integer else None)
-        return sums
+        return self._reduce(tensors, lambda tensor, integer: tensor.view(integer).sum(dtype=integer), self.integers)
 
     def totals(self, tensors: Sequence[Any]) -> list[Any]:
         """The sum of each one's values, which is not finite if one of them is not."""
-        half, wider = self.torch.float16, self.torch.float32
-        return [
-            None if tensor is None else tensor.sum(dtype=wider) if tensor.dtype is half else tensor.sum()
-            for tensor in map(self._readable, tensors)
-        ]
+        return self._reduce(tensors, lambda tensor, wide: tensor.sum(dtype=wide), self.accumulators)
+
+    def _reduce(self, tensors: Sequence[Any], total: Callable[[Any, Any], Any], dtypes: dict[Any, Any]) -> list[Any]:
+        """For each a number, a scalar that is still on its GPU, or None if it cannot be read."""
+        sums = [None if each is None else total(each, dtypes[each.dtype]) for each in map(self._readable, tensors)]
+        return [each.item() if each is not None and each.is_cpu else each for each in sums]
 
     def _readable(self, tensor: Any) -> Any:
         """This rank's part of a tensor, detached; None unless it is dense, floating and on a CPU or a CUDA GPU."""
@@ -81,12 +79,12 @@ class Device:
         return tensor
 
     def read(self, columns: Sequence[Sequence[Any]], then: Callable[..., None]) -> None:
-        """Has a later `collect` call `then` with each column's scalar tensors as numbers. Other items stay."""
+        """Has a later `collect` call `then` with the columns, once their scalar tensors have become numbers."""
         numbers = [list(items) for items in columns]
         alike: dict[tuple[Any, Any], list[tuple[list[Any], int]]] = {}
         for column in numbers:
             for row, item in enumerate(column):
-                if item is not None and type(item) is not float:
+                if type(item) in self.plain_types:
                     alike.setdefault((item.device, item.dtype), []).append((column, row))
         copies, events = [], []
         for (device, _), cells in alike.items():
