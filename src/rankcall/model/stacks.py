@@ -16,7 +16,7 @@ _DEBUGGER = ("/bdb.py", "/pdb.py")  # ipdb, pudb and torch.distributed.breakpoin
 _CHECKOUT = re.compile(
     r".*/src/(transformers|accelerate|peft|diffusers|datasets|lightning|pytorch_lightning|liger_kernel)/"
     r"(?!examples/|scripts/|tests/)"
-    r"|.*/(torch)/(?:nn|distributed|autograd|cuda|optim|utils|multiprocessing|_\w+|serialization)[/.]"
+    r"|.*/(torch)/(?:nn|fx|amp|jit|distributed|autograd|cuda|optim|utils|multiprocessing|_\w+|serialization)[/.]"
     r"|.*/(deepspeed)/(?:runtime|comm|ops|utils|moe|launcher|accelerator|checkpoint|__init__)[/.]"
     r"|.*/(trl)/(?:trainer|models|extras)/|.*/(megatron)/core/|.*/(rankcall)/(?:probe|train|programs)/"
     # Code that a library writes or downloads.

@@ -15,6 +15,7 @@ STACKS = {
     "python -c": [BARRIER, "*<string>"],
     "Transformers from a checkout": ["/src/transformers/src/transformers/trainer.py", f"*{SCRIPT}"],
     "an example in that checkout": [TRAINER, "*/src/transformers/examples/pytorch/run_glue.py"],
+    "torch from a checkout": ["/opt/pytorch/torch/fx/graph_module.py", f"*{SCRIPT}"],
     "DeepSpeed from a checkout": ["/opt/DeepSpeed/deepspeed/runtime/engine.py", f"*{SCRIPT}"],
     "a project in a folder named after a library": ["*/home/me/deepspeed/model.py", "/home/me/deepspeed/train.py"],
     "a kernel that torch.compile wrote": ["/tmp/torchinductor_me/ab/cabc.py", f"*{SCRIPT}"],
