@@ -31,6 +31,7 @@ class Kind(Enum):
     FINISHED = auto()
     HOST = auto()
     MENTION = auto()
+    WORLD_SIZE = auto()
     LAST_OUTPUT = auto()  # What the program printed just before a launcher or a watchdog reported a failure.
     # Launchers
     OWN_VERDICT = auto()
@@ -44,6 +45,7 @@ class Kind(Enum):
     WORKER_SUCCEEDED = auto()
     SOME_WORKER_FAILED = auto()
     COMMAND_FAILED = auto()
+    MPI_ABORT = auto()
     SUMMARY = auto()
     SUMMARY_ROW = auto()
     SIGNALLED = auto()

@@ -29,6 +29,7 @@ ON_TWO_HOSTS = {Remedy.FILE_ON_EVERY_NODE, Remedy.NODE_DIFFERS}
 NEEDS_HARDWARE = {
     Remedy.ASYNCHRONOUS_CUDA: "a GPU kernel that fails",
     Remedy.INDEX_OUT_OF_RANGE: "an assert in a GPU kernel",
+    Remedy.KERNEL_SIZE: "a GPU to start a kernel on",
     Remedy.BUILD_FOR_THIS_GPU: "a GPU that torch was not built for",
     Remedy.CUDA_AFTER_FORK: "a CUDA context",
     Remedy.CUDA_LIBRARY: "cuDNN or cuBLAS on a GPU",

@@ -136,6 +136,33 @@ CASES = [
         marks=NEEDS_A_COMPILER,
     ),
     Case(
+        Remedy.OLD_NCCL,
+        'torch.ops.load_library("ops.so")\ntrain()',
+        {"Take other NCCL versions off LD_LIBRARY_PATH": variables(LD_LIBRARY_PATH="")},
+        before=[
+            write("old/nccl.cpp", "int version = 1;"),
+            write("new/nccl.cpp", 'extern "C" int ncclCommRegister() { return 0; }'),
+            write("ops.cpp", 'extern "C" int ncclCommRegister();\nint status = ncclCommRegister();'),
+            shell("for v in old new; do c++ -shared -fPIC $v/nccl.cpp -o $v/libnccl.so; done"),
+            shell("c++ -shared -fPIC ops.cpp -Lnew -lnccl -Wl,--enable-new-dtags,-rpath,'$ORIGIN/new' -o ops.so"),
+            variables(LD_LIBRARY_PATH="{folder}/old"),
+        ],
+        start="rankcall",
+        marks=NEEDS_A_COMPILER,
+    ),
+    Case(
+        Remedy.OLD_CXX_LIBRARY,
+        'torch.ops.load_library("ops.so")\ntrain()',
+        {"build it again with the system's own compiler": shell("c++ -shared -fPIC ops.cpp -o ops.so")},
+        before=[
+            write("ops.cpp", "#include <exception>\nauto handler = std::get_terminate();"),
+            # A newer compiler's header calls a function that this system's libstdc++ lacks.
+            write("newer/exception", "namespace std { int next_handler(); }\n#define get_terminate next_handler\n"),
+            shell("c++ -shared -fPIC -Inewer ops.cpp -o ops.so"),
+        ],
+        marks=NEEDS_A_COMPILER,
+    ),
+    Case(
         Remedy.COMPILER,
         """
         from torch.utils import cpp_extension

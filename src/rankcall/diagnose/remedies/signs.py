@@ -28,6 +28,7 @@ _SIGNS = {
     Remedy.INDEX_TOO_LARGE: r"index out of range in self|Target -?\d+ is out of bounds",
     Remedy.BUILD_FOR_THIS_GPU: r"no kernel image is available|PTX was compiled with an unsupported toolchain"
     r"|error: invalid device function",
+    Remedy.KERNEL_SIZE: r"(?:CUDA|HIP) error.*invalid configuration argument",
     Remedy.NO_NVLS: r"Failed to bind NVLink SHARP|transport/nvls\.cc",
     Remedy.ASYNCHRONOUS_CUDA: r"an illegal (?:memory access|instruction) was encountered|unspecified launch failure"
     r"|misaligned address|CUBLAS_STATUS_EXECUTION_FAILED|CUDNN_STATUS_EXECUTION_FAILED"
@@ -40,7 +41,9 @@ _SIGNS = {
     Remedy.SERVER_MEMORY: r"No available memory for the cache blocks|is less than desired GPU memory utilization"
     r"|larger than the maximum number of tokens that can be stored in KV cache|larger than the available KV cache",
     # Packages
-    Remedy.REBUILD: r"undefined symbol: |version `(?:GLIBC|CXXABI)\w*_[\d.]+' not found"
+    Remedy.OLD_NCCL: r"undefined symbol: nccl[A-Z]",
+    Remedy.OLD_CXX_LIBRARY: r"version `(?:GLIBCXX|CXXABI)\w*_[\d.]+' not found|undefined symbol: _Z(?:T[VIT])?N?K?St",
+    Remedy.REBUILD: r"undefined symbol: |version `GLIBC_[\d.]+' not found"
     r"|\.so[.\d]*: cannot open shared object file|numpy\.dtype size changed|DLL load failed"
     r"|operator torchvision::\w+ does not exist|CUDA Setup failed despite|multiarray failed to import",
     Remedy.COMPILER: r"Error building extension|Ninja is required|CUDA_HOME (?:does not exist|environment variable)"

@@ -158,6 +158,16 @@ class Remedy(Enum):
     NO_LIBUV = "Set USE_LIBUV=0, or pass `init_method='env://?use_libuv=False'`. On one GPU, start without a launcher."
     NO_NCCL = "Use the `gloo` backend. NCCL needs Linux and a CUDA build of torch."
     REBUILD = "Reinstall that compiled package in a build that matches this torch, this CUDA and this system."
+    OLD_NCCL = (
+        "The NCCL that was loaded is older than the one that this package was built for. Take other NCCL versions off "
+        "LD_LIBRARY_PATH and LD_PRELOAD (a cluster's modules add them), or install the `nvidia-nccl` version that "
+        "torch asks for; `pip check` names it."
+    )
+    OLD_CXX_LIBRARY = (
+        "That code was built by a compiler newer than the libstdc++ that was loaded. Put that compiler's libstdc++ "
+        "first on LD_LIBRARY_PATH (in conda, update `libstdcxx-ng`), or build it again with the system's own compiler. "
+        "For an extension that torch builds, delete its folder under ~/.cache/torch_extensions first."
+    )
     COMPILER = (
         "The compiler's own error is further up in the output. Provide a C++ compiler, ninja and a CUDA toolkit that "
         "matches `torch.version.cuda` (set CUDA_HOME), or install a prebuilt package."
@@ -226,6 +236,11 @@ class Remedy(Enum):
     ASYNCHRONOUS_CUDA = (
         "Run again with CUDA_LAUNCH_BLOCKING=1, which makes the error appear at the line that caused it. If it always "
         "strikes the same GPU, at any line, suspect that GPU."
+    )
+    KERNEL_SIZE = (
+        "A kernel was started with a size that CUDA refuses, which usually comes from an empty or a very large tensor. "
+        "Run again with CUDA_LAUNCH_BLOCKING=1 to get the line, and print its inputs' shapes: look for a 0, or for a "
+        "batch or a number of heads above 65,535."
     )
     INDEX_OUT_OF_RANGE = (
         "Check the indices: a label must be below the number of classes, and a token or position below the size of "

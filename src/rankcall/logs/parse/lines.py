@@ -9,6 +9,7 @@ from rankcall.logs.parse.prefixes import MESSAGE_START
 
 LONGEST = 8000  # Characters of a line that are read. Of a longer one, the start and the end are kept.
 WRAP_WIDTHS = range(40, 321)
+_SAME_START = 30  # Characters. Lines that begin alike for so long are repeats of a message, and not parts of one.
 
 # Escape sequences, also as `less`, syslog and web pages spell them, byte-order marks, and the holes that NFS leaves.
 _NOISE = re.compile(
@@ -89,7 +90,8 @@ def _breaks(lines: Sequence[str], width: int) -> set[int]:
     broken = set()
     for index, (line, following) in enumerate(pairwise(lines)):
         label = _LEADING.match(following)
-        if not line.strip() or (label and labels[label[0]] > 2):
+        repeated = line[:_SAME_START] == following[:_SAME_START] and len(line[:_SAME_START].split()) > 2
+        if not line.strip() or repeated or (label and labels[label[0]] > 2):
             continue
         full = len(line) + 1 + len(following.partition(" ")[0]) >= width
         indented = len(line) == width and following[:1] == " " and not following.startswith(("  File", "    "))

@@ -118,6 +118,11 @@ _LAUNCHERS = [
     row(Kind.WORKER_FAILED, " died from signal | exited with code ",
         r"\brank (?P<rank><N>) (?:died from signal (?!15)(?P<signal><N>)|exited with code (?!0|143)(?P<status><N>))"),
     row(Kind.COMMAND_FAILED, "detected that one or more processes exited with non-zero status"),
+    # Open MPI gives the error code on a line of its own, and MPICH on the same line.
+    row(Kind.MPI_ABORT, "MPI_ABORT was invoked on rank",
+        r"MPI_ABORT was invoked on rank (?P<rank><N>)(?:<...>with errorcode (?P<status><INT>))?"),
+    row(Kind.MPI_ABORT, "with errorcode |  Errorcode: ", r"^ {0,8}(?:with errorcode|Errorcode:) (?P<status><INT>)"),
+    row(Kind.MPI_ABORT, "called MPI_Abort(", r"called MPI_Abort\(<WORD>, (?P<status><INT>)\) - process (?P<rank><N>)"),
     # bash, and slurmstepd for srun's command
     row(Kind.NO_PROGRAM, ": command not found|execve(): ",
         r"(?P<program>torchrun|accelerate|deepspeed|python3?|mpirun|srun): (?:command not found|No such file)"),
@@ -297,11 +302,12 @@ PATTERNS = [*_LAUNCHERS, *_SCHEDULERS, *_STORE, *_GLOO, *_NCCL, *_CHECKS, *_REST
 
 # These have no anchor: they are looked for near the start and the end of a log, where every line is read.
 PROGRESS = re.compile(
-    r"^(?P<label>[^|]{0,80}?):? {0,3}\d{1,3}%\|"
+    r"^(?P<label>[^|]{0,120}?):? {0,3}\d{1,3}%\|"
     r"(?:[^|]{0,200}\| *(?P<done>[\d.kMG]{1,12})/(?P<total>[\d.kMG]{1,12}) \[(?P<elapsed>[\d:]{4,9}))?"
     r"|^(?P<label2>[^|:]{1,80}): \d{1,12} ?[a-z]{1,12} \[(?P<elapsed2>[\d:]{4,9}), "  # A bar with no known total.
     r"|(?<!job )(?i:(?:\b(?:step|iter|iteration|epoch|loss)|_loss)\b)[\"' :=\[]{1,6}\d"
 )
 VARIABLE = re.compile(r"\b(?P<name>(?:TORCH_)?(?:N?CC?L?|GLOO)_[A-Z_]{1,40})=")
 MENTION = re.compile(r"(?i:\brank)[ =:_]{0,2}(?P<rank>\d{1,6})\b(?:(?: of |/)(?P<world>\d{1,6})\b)?")
+WORLD_SIZE = re.compile(r"(?i)(?:^|[^\w ]|(?<!local)(?<!parallel) )world[ _]size[\"' .:=]{1,60}(?P<world>\d{1,5})\b")
 HOST = re.compile(r"\bhost(?:name)?[ =:]{1,3}(?P<host>[a-z][\w.-]{0,62}\d)\b|^(?P<host2>[\w.-]{1,253}):\d+:\d+ \[")

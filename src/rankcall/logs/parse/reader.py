@@ -14,7 +14,7 @@ from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
 from rankcall.logs.model import Kind, Match, ParsedLog, Place
 from rankcall.logs.parse import tracebacks
 from rankcall.logs.parse.lines import printed_lines
-from rankcall.logs.parse.patterns import HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, Pattern
+from rankcall.logs.parse.patterns import HOST, MENTION, PATTERNS, PROGRESS, VARIABLE, WORLD_SIZE, Pattern
 from rankcall.logs.parse.prefixes import Prefixes
 
 BLOCK = 256 * 1024  # Bytes. The first block of a file and the last three are read line by line.
@@ -33,6 +33,7 @@ _REPORTS = (
     Kind.WORKER_FAILED,
     Kind.SOME_WORKER_FAILED,
     Kind.COMMAND_FAILED,
+    Kind.MPI_ABORT,
     Kind.TASK_ENDED,
     Kind.SHELL_SAW_SIGNAL,
     Kind.WORK,
@@ -136,6 +137,9 @@ class Reader:
             self._note(Kind.HOST, place, text, named.groupdict())
         for variable in VARIABLE.finditer(text) if "=" in text and "_" in text else ():
             self._note(Kind.VARIABLE, place, "", variable.groupdict())
+        lower = text.lower()  # A substring test is many times quicker than a search that ignores case.
+        if "world" in lower and (size := WORLD_SIZE.search(text)):
+            self._note(Kind.WORLD_SIZE, place, "", size.groupdict())
         if matched:
             return
         if "Namespace(" not in text and (progress := PROGRESS.search(text)):  # argparse's settings are no steps.
@@ -143,8 +147,7 @@ class Reader:
             self._recent.clear()
         else:
             self._recent.append((place, text))
-        # A substring test is many times quicker than a search that ignores case.
-        if "rank" in text.lower() and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
+        if "rank" in lower and "NCCL" not in text and "[PG " not in text and (mention := MENTION.search(text)):
             self._note(Kind.MENTION, place, text, mention.groupdict())
 
     def _note_last_output(self, report: Place) -> None:

@@ -14,7 +14,7 @@ from rankcall.logs.reconstruct import recovery
 from rankcall.logs.reconstruct.aftermath import without_aftermath
 from rankcall.logs.reconstruct.raised import is_launchers
 from rankcall.logs.reconstruct.snapshot import build
-from rankcall.logs.reconstruct.topology import Topology
+from rankcall.logs.reconstruct.topology import LARGEST_WORLD, Topology
 from rankcall.model.calls import GroupView
 from rankcall.model.finding import Finding, Location
 from rankcall.model.ranks import UNKNOWN_RANK, RankView
@@ -46,7 +46,9 @@ class LoggedJob:
     def __init__(self, parsed: ParsedLog, recorded: Mapping[int, Sequence[GroupView]]) -> None:
         self.log = without_aftermath(recovery.without_outlived(parsed))
         self.topology = Topology(self.log)
-        self.snapshot, self.order = build(self.log, self.topology, recorded)
+        shown, self.order = build(self.log, self.topology, recorded)
+        self.snapshot = structs.replace(shown, world=max(shown.world, min(LARGEST_WORLD, self.topology.stated_world())))
+        self._lacks_ranks = shown.world < self.snapshot.world
         self.life = recovery.Life(self.log)
         self.recorded = bool(recorded)
 
@@ -70,7 +72,7 @@ class LoggedJob:
     @cached_property
     def shows_every_rank(self) -> bool:
         """An excerpt does not show how many ranks there are, so a rank that it lacks may only have been cut off."""
-        return self.topology.world() > 0 or bool(self.log.first(*_LAUNCHERS_WORD))
+        return not self._lacks_ranks and (self.topology.world() > 0 or bool(self.log.first(*_LAUNCHERS_WORD)))
 
     @cached_property
     def waited_for_one_peer(self) -> bool:
@@ -115,7 +117,8 @@ class LoggedJob:
 def is_chore(progress: Match) -> bool:
     """Whether a progress bar is that of a download, a preparation or an evaluation, and not of the training."""
     title = progress["label"]
-    return bool(title) and not re.search(r"(?i)epoch|^\W*train|step|iter|loss", title)
+    has_words = re.search(r"[^\W\d]{2}", title)  # A title of numbers alone shows the epoch and the losses.
+    return bool(has_words) and not re.search(r"(?i)epoch|^\W*train|step|iter|loss", title)
 
 
 def _is_own_fault(view: RankView) -> bool:

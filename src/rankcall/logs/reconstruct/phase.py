@@ -57,6 +57,7 @@ _STACKS = {
     Phase.GATHERING: r"accelerate/utils/operations\.py:\w*gather|torchmetrics/|distributed_c10d\.py:all_gather$",
 }
 _EVALUATION = re.compile(r"(?i)\bval|eval|test|predict|infer|sanity")
+_PREPARATION = re.compile(r"(?i)load|fetch|\bmap\b|tokeniz|generating|filter|resolv|extract|scan|process|format|pars")
 _WHOLE_EPOCH = re.compile(r"'epoch': '?(?:[1-9]\d*(?:\.0+)?|\d+\.99\d*)'?}")  # In Trainer's log.
 _SHARDING = re.compile(
     r"torch/distributed/(?:_composable/)?fsdp/|deepspeed/runtime/zero/(?:partition|parameter_off|stage3)"
@@ -115,7 +116,7 @@ def _from_output(job: LoggedJob) -> tuple[Phase, Match | None]:
     if is_chore(last) and not job.stepped:
         if "100%" not in last.text:
             return Phase.PREPARING, last
-        return Phase.STARTING if early or not numbers else Phase.UNKNOWN, last
+        return Phase.STARTING if early or (not numbers and _PREPARATION.search(last["label"])) else Phase.UNKNOWN, last
     if last.kind is Kind.LOOP_BEGUN:
         return Phase.EPOCH_END if job.stepped else Phase.FIRST_STEP, last
     recent = [one.text for one in job.log.all(Kind.PROGRESS)[-2:]]

@@ -48,10 +48,8 @@ _PASSING = (
     Kind.OWN_VERDICT,
 )
 # Their errors are printed and end nothing. torchrun logs a failed exit barrier and still succeeds.
-_HARMLESS = re.compile(
-    r":(?:_exit_barrier|__del__|_run_finalizers|_exitfunc)$|multiprocessing/resource_tracker\.py:"
-    r"|/threading\.py:_bootstrap_inner"
-)
+_HARMLESS = re.compile(r":(?:_exit_barrier|__del__|_run_finalizers|_exitfunc)$|multiprocessing/resource_tracker\.py:")
+_IN_A_THREAD = re.compile(r"/threading\.py:_bootstrap_inner")
 ENOUGH_PROGRESS = 3  # Lines. The other ranks may print one or two before they feel a failure.
 
 
@@ -143,6 +141,8 @@ def _fatal_traces(parsed: ParsedLog, life: Life, failed: bool) -> list[Trace]:
         trace
         for trace in parsed.traces
         if (trace.is_ctrl_c or not passes_through(trace.stack, _HARMLESS))
+        # A thread's error that the main thread raises again keeps the thread's frames.
+        and (trace.is_ctrl_c or trace.reaches_entry or not passes_through(trace.stack, _IN_A_THREAD))
         and not _lost_its_parent(trace)
         and (trace.reaches_entry or not trace.stack or survived[speaker(trace), tuple(trace.stack)] < 2)
     ]

@@ -113,6 +113,10 @@ class Topology:
             sizes.append(launch.number("world") or (launch.number("nodes") or 1) * (launch.number("ranks") or 0))
         return min(LARGEST_WORLD, max(sizes, default=0))
 
+    def stated_world(self) -> int:
+        """The largest world size that the program printed. Most of those ranks may be on nodes whose log is absent."""
+        return max((int(one["world"]) for one in self._parsed.all(Kind.WORLD_SIZE)), default=0)
+
     def _first_ranks(self) -> dict[str, set[int]]:
         firsts: dict[str, set[int]] = defaultdict(set)
         for row in self.rows:

@@ -79,6 +79,7 @@ _GUESSES: Sequence[Rule] = (
 _UNREPORTED: Sequence[Rule] = (
     scheduler_and_kernel.kernel_log,
     scheduler_and_kernel.ends_on_lost_peer,
+    last_output.mpi_abort,
     cut_short.in_a_traceback,
     cut_short.in_a_shutdown,
     cut_short.in_a_dump,

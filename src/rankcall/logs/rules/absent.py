@@ -28,7 +28,8 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
     last = _last_line(job, absent)
     left = {view.rank for view in job.snapshot.ranks if view.ending == Ending(status=0)}
     work = _chore(job, absent, timeout)
-    waited = f"{words.ranks(view.rank for view in waiters)} timed out"
+    timed_out = {view.rank for view in waiters} - only_stuck(job)
+    waited = f"{words.ranks(timed_out)} timed out" if timed_out else "the others hung"
     seen = phase(job)
     causes = hang_causes.of_a_wait(job, seen.phase, absent)
     busy = usual.WORKING_ALONE if job.stepped else usual.PREPARING
@@ -53,13 +54,23 @@ def absent_ranks(job: LoggedJob) -> Finding | None:
 
 def heard_timing_out(job: LoggedJob) -> set[int]:
     """The ranks whose own word of a timeout is in the log."""
-    lines = [
-        *job.log.all(Kind.WORK, Kind.WATCHDOG_STUCK),
-        *(one for one in job.log.all(Kind.WORK_COUNTS) if one["seq"]),
-    ]
-    printed = {one.number("rank") if (rank := job.topology.rank(one.place)) is None else rank for one in lines}
+    lines = [*job.log.all(Kind.WORK), *(one for one in job.log.all(Kind.WORK_COUNTS) if one["seq"])]
     raised = {view.rank for view in job.snapshot.ranks if view.raised and is_timeout(view)}
-    return {rank for rank in printed | raised if rank is not None and rank != UNKNOWN_RANK}
+    return (_speakers(job, lines) | raised) - {UNKNOWN_RANK}
+
+
+def only_stuck(job: LoggedJob) -> set[int]:
+    """The ranks that reported a stuck watchdog, and no timeout."""
+    return _speakers(job, job.log.all(Kind.WATCHDOG_STUCK)) - heard_timing_out(job)
+
+
+def stuck_watchdogs(ranks: set[int]) -> str:
+    return f"The watchdog was stuck on {words.ranks(ranks)}, and named no collective." if ranks else ""
+
+
+def _speakers(job: LoggedJob, lines: Sequence[Match]) -> set[int]:
+    ranks = (one.number("rank") if (rank := job.topology.rank(one.place)) is None else rank for one in lines)
+    return {rank for rank in ranks if rank is not None}
 
 
 def not_heard_timing_out(job: LoggedJob, heard: set[int]) -> list[int]:

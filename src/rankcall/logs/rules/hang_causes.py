@@ -1,15 +1,17 @@
 """Ranks the usual causes of a hang that a log cannot decide, by where the job stood and what it waited in."""
 
+import re
 from collections.abc import Sequence
 
 from rankcall.diagnose import candidates as usual
 from rankcall.diagnose.candidates import Candidate
 from rankcall.diagnose.guesses import guessed, likely, proven
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import FIND_THE_RANK, LoggedJob
+from rankcall.logs.reconstruct.job import EARLY, FIND_THE_RANK, LoggedJob
 from rankcall.logs.reconstruct.phase import Phase, is_sharded
 from rankcall.model.codes import Code
 from rankcall.model.finding import Finding
+from rankcall.model.stacks import passes_through
 
 MAX_CAUSES = 6
 ONE_PACKET = 2000  # Elements that cannot fit a 1500-byte frame.
@@ -35,6 +37,7 @@ _MTU = Candidate(
     "small packets pass and large ones vanish",
     "Give every node's interface the same MTU, no larger than the network between them carries.",
 )
+_DDPS_FIRST_CALL = re.compile(r":_verify_param_shape_across_processes|parallel/distributed\.py:__init__")
 _OUT_OF_STEP = (Code.COLLECTIVE_MISMATCH, Code.RANK_LEFT_EARLY, Code.MODEL_MISMATCH)
 
 
@@ -66,9 +69,19 @@ def of_a_wait(job: LoggedJob, phase: Phase, absent: Sequence[int] = (), everyone
         causes += [*_in_a_step(job)[:1], usual.UNEVEN_STEPS, usual.ONE_RANK_CALL, usual.LOADER, usual.WORKING_ALONE]
     if everyone:  # Then no rank was busy or stuck somewhere else.
         causes.sort(key=lambda cause: cause.code in (Code.RANK_BUSY, Code.RANK_STUCK, Code.RANK_CRASHED))
-    # Nothing in a log rules the hardware out.
     first = list(dict.fromkeys(causes))[: MAX_CAUSES - 1]
+    if first[0] is usual.P2P and not _points_to_p2p(job, everyone):
+        first.insert(1, first.pop(0))
+    # Nothing in a log rules the hardware out.
     return first if usual.LINK_STALLED in first else [*first, usual.LINK_STALLED]
+
+
+def _points_to_p2p(job: LoggedJob, everyone: bool) -> bool:
+    """Whether the very first transfer stalled, or an early one did with every rank there or on a direct route."""
+    stalled = min(filter(None, (one.number("seq") for one in job.log.all(Kind.WORK))), default=0)
+    direct = any(one["route"] == "P2P" for one in job.log.all(Kind.NCCL_ROUTE))
+    in_first_call = any(passes_through(trace.stack, _DDPS_FIRST_CALL) for trace in job.log.traces)
+    return stalled == 1 or (stalled <= EARLY and (everyone or direct or in_first_call))
 
 
 def _by_the_call(job: LoggedJob, absent: Sequence[int]) -> list[Candidate]:
@@ -128,4 +141,9 @@ def _waits_with_few(job: LoggedJob) -> bool:
 
 def _gathers_results(job: LoggedJob) -> bool:
     works = job.log.all(Kind.WORK)
-    return bool(works) and all("ALLGATHER" in one["op"] for one in works) and not is_sharded(job)
+    return bool(works) and all(map(_is_a_gather, works)) and not is_sharded(job)
+
+
+def _is_a_gather(work: Match) -> bool:
+    grows = 0 < (work.number("inputs") or 0) < (work.number("outputs") or 0)
+    return "ALLGATHER" in work["op"] or (work["op"] == "COALESCED" and grows)

@@ -10,7 +10,8 @@ from rankcall.diagnose.guesses import guessed, proven
 from rankcall.diagnose.remedies.signs import remedy_for
 from rankcall.diagnose.secondary_failures import has_failed
 from rankcall.logs.model import Kind, Match
-from rankcall.logs.reconstruct.job import LoggedJob
+from rankcall.logs.reconstruct.job import RERUN, LoggedJob
+from rankcall.model import words
 from rankcall.model.codes import Code
 from rankcall.model.finding import Certainty, Finding
 from rankcall.model.ranks import UNKNOWN_RANK, RankView
@@ -51,6 +52,20 @@ def shell_error(job: LoggedJob) -> Finding | None:
         )
     found = proven(Code.CONFIG_INVALID, f"the shell failed at {where}: {one['error']}", one, fix=fix)
     return found if passed_on or fatal else guessed(found)
+
+
+def mpi_abort(job: LoggedJob) -> Finding | None:
+    """Some programs also end their work that way, with the code 0."""
+    lines = job.log.all(Kind.MPI_ABORT)
+    one = next((line for line in lines if line["rank"] and not job.life.went_on(line.place)), None)
+    if not one or {line["status"] for line in lines if line["status"]} == {"0"}:
+        return None
+    fix = f"Read that rank's output just before the call, where a program usually gives its reason. {RERUN}"
+    # MPI counts within the communicator, so only the world's numbers are the job's ranks.
+    ranks = [int(one["rank"])] if "MPI_COMM_WORLD" in one.text else []
+    summary = f"{words.ranks(ranks or [UNKNOWN_RANK])} ended the job with MPI_Abort"
+    found = structs.replace(proven(Code.RANK_CRASHED, summary, one, fix=fix), ranks=ranks)
+    return printed_error(found, job) or found.noting(*last_lines(job))
 
 
 def printed_error(found: Finding, job: LoggedJob) -> Finding | None:

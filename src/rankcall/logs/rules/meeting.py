@@ -78,6 +78,8 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
     if dials and (job.failed or job.ends_on(dials[-1].place)):
         return _unreachable(job, dials, waited)
     waiting = [one for one in job.log.all(Kind.BARRIER_WAITING) if job.ends_on(one.place)]
+    if waiting and not waited and _is_overfull(waiting[-1]):  # torch waits for the exact number, so this never ends.
+        return _too_many_joined(waiting[-1])
     if len(waiting) > 1 and not waited:  # torch repeats the line every 10 s, also while a slow rank is on its way.
         summary = f"the log ends with only {waiting[-1]['joined']} of {waiting[-1]['wanted']} ranks joined"
         return _never_joined(job, summary, waiting[-1], [_NOT_STARTED, PEER_DIED, PREPARING])
@@ -88,15 +90,8 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
     if waited and (waited.number("group") or 0) > 1:  # All ranks had met for the first group.
         summary = f"only {waited['joined']} of {waited['wanted']} ranks came to create process group {waited['group']}"
         return likely(Code.RANK_STUCK, summary, waited, causes=[PREPARING, PEER_DIED, _OTHER_GROUPS], fix=RERUN)
-    if waited and int(waited["joined"]) > int(waited["wanted"]):
-        summary = f"{waited['joined']} processes joined a job of {waited['wanted']}"
-        causes = [
-            Candidate(Code.CONFIG_MISMATCH, "more ranks were started than the world size says", "Make the two agree."),
-            Candidate(Code.STALE_STATE, "ranks of an earlier job still use the same port", fixes.ANOTHER_PORT),
-        ]
-        restarted = int(waited["joined"]) % max(1, int(waited["wanted"])) == 0
-        causes = [_RESTARTED, *causes] if restarted else [*causes, _RESTARTED]
-        return likely(causes[0].code, summary, waited, causes=causes, fix=CHECK)
+    if waited and _is_overfull(waited):
+        return _too_many_joined(waited)
     if waited and (found := _too_few_started(job, waited)):
         return found
     keys = [one for one in job.log.all(Kind.KEYS_MISSING) if "torchelastic/" in one["keys"] or _in_meeting(job, one)]
@@ -119,26 +114,42 @@ def nodes_never_met(job: LoggedJob) -> Finding | None:
     return None
 
 
+def _is_overfull(count: Match) -> bool:
+    return int(count["joined"]) > int(count["wanted"])
+
+
+def _too_many_joined(count: Match) -> Finding:
+    summary = f"{count['joined']} processes joined a job of {count['wanted']}"
+    causes = [
+        Candidate(Code.CONFIG_MISMATCH, "more ranks were started than the world size says", "Make the two agree."),
+        Candidate(Code.STALE_STATE, "ranks of an earlier job still use the same port", fixes.ANOTHER_PORT),
+    ]
+    restarted = int(count["joined"]) % max(1, int(count["wanted"])) == 0
+    causes = [_RESTARTED, *causes] if restarted else [*causes, _RESTARTED]
+    return likely(causes[0].code, summary, count, causes=causes, fix=CHECK)
+
+
 def _never_joined(job: LoggedJob, summary: str, one: Match, causes: Sequence[Candidate]) -> Finding:
-    """Names the missing ranks if the log holds a line of every rank that did join."""
+    """Names the missing ranks if the log holds a line of every rank that did join, or of nearly every one."""
     lines = job.log.all(Kind.BARRIER_WAITING, Kind.BARRIER_SHORT)
     came = {int(line["rank"]) for line in lines if line["rank"] and line["group"] == one["group"]}
-    if not came or len(came) != one.number("joined"):
+    unheard = (one.number("joined") or 0) - len(came)  # Ranks that joined, and whose line is not here.
+    if not came or not 0 <= unheard <= len(came) // 10:
         return likely(Code.NODE_MISSING, summary, one, causes=causes, fix=CHECK)
     missing = [rank for rank in range(min(int(one["wanted"]), LARGEST_WORLD)) if rank not in came]
-    who = words.ranks(missing)
+    who = f"{len(missing) - unheard} of " * bool(unheard) + words.ranks(missing)
     held_up = Candidate(
         Code.RANK_STUCK,
-        f"{who} died, or was held up, before `init_process_group`",
-        f"Read the output of {who} for an error. If there is none, see whether the process runs, and where "
-        "(`py-spy dump`).",
+        f"{who} died, or got held up, before `init_process_group`",
+        f"Read the output of {words.ranks(missing)} for an error. If there is none, see whether the process runs, and "
+        "where (`py-spy dump`).",
     )
     others = [cause for cause in causes if cause is not PEER_DIED]
-    # A node that never started would more often leave several ranks missing.
+    # A node that never started would more often leave a large share of the ranks missing.
     alone = len(missing) == 1 and len(came) > 1
-    causes = [held_up, *others] if alone else [*others[:1], held_up, *others[1:]]
+    causes = [held_up, *others] if alone or len(missing) <= len(came) // 10 else [*others[:1], held_up, *others[1:]]
     found = likely(Code.NODE_MISSING, f"{summary}: {who} did not", one, causes=causes, fix=CHECK)
-    return structs.replace(found, ranks=missing)
+    return structs.replace(found, ranks=[] if unheard else missing)
 
 
 def _lightning_waits(job: LoggedJob) -> Finding | None:

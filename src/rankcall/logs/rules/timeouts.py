@@ -1,5 +1,6 @@
 """Ranks that timed out, with no sign of whom they waited for."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -10,7 +11,7 @@ from rankcall.diagnose.candidates import Candidate
 from rankcall.diagnose.crash import out_of_step
 from rankcall.diagnose.guesses import likely
 from rankcall.diagnose.secondary_failures import has_failed, is_timeout, said
-from rankcall.logs.model import Kind
+from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import EARLY, LoggedJob, first_timeout, places
 from rankcall.logs.reconstruct.phase import Phase, phase
 from rankcall.logs.rules import absent, hang_causes
@@ -107,12 +108,18 @@ def timed_out(job: LoggedJob) -> Finding | None:
         return None
     seen, everyone = phase(job), _all_waited(job)
     named = {one.place.rank for one in job.log.all(Kind.WORK_FAILED) if one.place.rank is not None}
-    ranks = absent.heard_timing_out(job) or named
-    unheard = {view.rank for view in waiters} - ranks - {UNKNOWN_RANK}
-    who = "every rank" if everyone and not unheard else words.ranks(ranks) if ranks else "ranks"
-    others = absent.not_heard_timing_out(job, ranks | unheard)
+    stuck = absent.only_stuck(job)
+    ranks = absent.heard_timing_out(job) or named - stuck
+    unheard = {view.rank for view in waiters} - ranks - stuck - {UNKNOWN_RANK}
+    who = "every rank" if everyone and not (unheard or stuck) else words.ranks(ranks) if ranks else "ranks"
+    others = absent.not_heard_timing_out(job, ranks | unheard | stuck)
     calls = list(dict.fromkeys(one["op"] + f" #{one['seq']}" * bool(one["seq"]) for one in works))
-    if _in_different_calls(job):
+    sizes = _in_different_sizes(job)
+    if sizes:
+        code, causes = Code.COLLECTIVE_MISMATCH, hang_causes.of_a_mismatch(job, seen.phase, ())
+        passed = [f"{one['inputs']} elements on rank {one['rank']}" for one in sizes]
+        what = f"the ranks passed different sizes to {sizes[0]['op']} #{sizes[0]['seq']}: {words.listing(passed, 3)}"
+    elif _in_different_calls(job):
         code, causes = Code.COLLECTIVE_MISMATCH, hang_causes.of_a_mismatch(job, seen.phase, ())
         what = "the ranks timed out in different calls"
     else:
@@ -124,10 +131,11 @@ def timed_out(job: LoggedJob) -> Finding | None:
         what = f"{who} timed out " + (f"in {words.listing(calls, 3)}" if calls else "waiting for the others")
     summary = f"the job hung {seen.phase.value}".rstrip() + f": {what}"
     quotes: list[object] = [*list({one["op"]: one for one in works}.values())[:2], job.log.first(Kind.GLOO_TIMEOUT)]
-    quotes = quotes if works else [timeout or said(waiters[0])[:400]]
+    quotes = [*sizes[:2]] or (quotes if works else [timeout or said(waiters[0])[:400]])
+    quotes.append(absent.stuck_watchdogs(stuck))
     if unheard:
         quotes.append(f"{words.ranks(unheard).capitalize()} aborted too, for a reason that is not in this log.")
-    if others:
+    if others and not sizes:
         doubt = "the launcher was quicker" if job.shows_every_rank else "the log is cut"
         quotes.append(f"This log shows no timeout of {words.ranks(others)}: unless {doubt}, that is where to look.")
     unclear = (code is Code.CAUSE_UNKNOWN or seen.phase is Phase.COPYING) and not (everyone and not unheard)
@@ -145,6 +153,29 @@ def _rank_0_stayed_away(job: LoggedJob, at: Phase, heard: set[int], others: Sequ
     elif at.is_a_hint:
         return False
     return 0 in others and (received or (len(others) == 1 and len(heard) > 2))
+
+
+def _in_different_sizes(job: LoggedJob) -> list[Match]:
+    """A line for each size that ranks passed to one collective, if they differ where they must not."""
+    calls: dict[object, dict[str, Match]] = defaultdict(dict)
+    for one in job.log.all(Kind.WORK):
+        # A rank with another number in its group may be in a group of its own.
+        if one["seq"] and one["inputs"] and one["rank"] and one.place.rank in (None, one.number("rank")):
+            calls[one["seq"], one["op"]].setdefault(one["inputs"], one)
+    groups = {one["group"] for one in job.log.all(Kind.WORK_COUNTS) if one["seq"]}
+    for by_size in calls.values() if len(groups) <= 1 else ():
+        lines = list(by_size.values())
+        if len({one["rank"] for one in lines}) == len(lines) > 1 and all(map(_takes_one_size, lines)):
+            return lines
+    return []
+
+
+def _takes_one_size(work: Match) -> bool:
+    """A coalesced call may be a batch of sends. It is a batch of gathers or scatters if one size divides the other."""
+    small, large = sorted((int(work["inputs"]), int(work["outputs"])))
+    if work["op"] == "COALESCED":
+        return 0 < small < large and large % small == 0
+    return any(name in work["op"] for name in ("ALLREDUCE", "ALLGATHER", "REDUCE_SCATTER", "BROADCAST"))
 
 
 def _in_different_calls(job: LoggedJob) -> bool:

@@ -51,7 +51,9 @@ FIRST_CAUSE = {
     "while tokenizing": (usual.PREPARING, bar(40, 90, "Map: ") + waiting(number=1, size=1)),
     "in the first call on one node": (usual.P2P, waiting(number=1, size=1)),
     "in the first call between nodes": (usual.FIREWALL, m.torchrun_settings(0) + waiting(number=1, size=1)),
-    "in the first step": (usual.P2P, bar(0, 900, "Epoch 0: ") + waiting(number=7)),
+    "at a barrier after calls that finished": (usual.PREPARING, waiting([2], number=3, size=1)),
+    "in an early call on a direct route": (usual.P2P, m.nccl_starts("gpu-a", "eth0", "198.51.100.1", size=8, route="P2P/IPC") + waiting(number=3)),
+    "in the first step": (usual.OTHER_PATH, bar(0, 900, "Epoch 0: ") + waiting(number=7)),
     "as the weights are broadcast": (usual.PREPARING, waiting(number=300, op="BROADCAST")),
     "behind main_process_first": (usual.PREPARING, in_stack((f"{PACKAGES}/accelerate/state.py", "main_process_first"))),
     "in generate": (usual.GENERATION, STEPS + in_stack((f"{PACKAGES}/transformers/generation/utils.py", "generate"))),
@@ -70,7 +72,7 @@ FIRST_CAUSE = {
     "in a later group's creation": (usual.PREPARING, "RuntimeError: Timed out initializing process group in store based barrier on rank: 7, for key: store_based_barrier_key:9 (world_size=8, worker_count=4, timeout=0:30:00)\n"),
     "with a count that an aborted gather left": (usual.P2P, traceback("RuntimeError: DDP expects same model across all ranks, but Rank 1 has 291 params, while rank 0 has inconsistent 0 params.", 1)),
     "until Ctrl-C, at the build lock": (usual.BUILD_LOCK, traceback("KeyboardInterrupt", None, (f"{PACKAGES}/torch/utils/file_baton.py", "wait"))),
-    "until the time limit, in the first step": (usual.P2P, bar(0, 900) + m.cancelled("TIME LIMIT")),
+    "until the time limit, in the first step": (usual.OTHER_PATH, bar(0, 900) + m.cancelled("TIME LIMIT")),
     "as py-spy shows it": (usual.LOADER, SPIED.format("_try_get_data", "torch/utils/data/dataloader.py") + SPIED.format("barrier", "torch/distributed/distributed_c10d.py")),
 }
 # fmt: on
