@@ -242,8 +242,8 @@ def test_exception_is_traced_to_the_users_line_past_library_frames(bench):
 
 def test_single_process_without_rank_variables_gets_its_line_too(bench):
     bench.script("os.environ['RANK']")
-    cause = bench.start("accelerate launch --cpu job.py").fails("rank-crashed")
-    assert (cause["locations"][0]["line"], "KeyError" in cause["summary"]) == (bench.line_of("['RANK']"), True)
+    cause = bench.start("accelerate launch --cpu job.py").fails("config-invalid")
+    assert (cause["locations"][0]["line"], "KeyError: 'RANK'" in cause["evidence"]) == (bench.line_of("['RANK']"), True)
 
 
 def test_crashed_rank_may_finish_its_exit_handlers(bench):

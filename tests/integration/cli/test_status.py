@@ -2,8 +2,11 @@ def test_status_shows_every_nodes_ranks_while_they_run_and_says_when_the_job_has
     bench.script("import torch.distributed as dist; dist.init_process_group('gloo'); up(); hold()")
     runs = [bench.node(0), bench.node(1)]
     bench.pids(2)
-    asked = bench.start(f"status {runs[1].run_dir}")
-    assert asked.wait() == 0
+    for _ in range(20):  # Ranks that have only just fallen asleep may differ in state, and then get a row each.
+        asked = bench.start(f"status {runs[1].run_dir}")
+        assert asked.wait() == 0
+        if "0-1" in asked.stdout:
+            break
     assert "0-1" in asked.stdout
     assert "job.py:" in asked.stdout
     bench.go()
