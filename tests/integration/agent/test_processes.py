@@ -242,7 +242,7 @@ def test_exception_is_traced_to_the_users_line_past_library_frames(bench):
 
 def test_single_process_without_rank_variables_gets_its_line_too(bench):
     bench.script("os.environ['RANK']")
-    cause = bench.start("accelerate launch --cpu job.py").fails("config-invalid")
+    cause = bench.start("accelerate launch --cpu job.py").fails("config-invalid", status=2)
     assert (cause["locations"][0]["line"], "KeyError: 'RANK'" in cause["evidence"]) == (bench.line_of("['RANK']"), True)
 
 
