@@ -2,7 +2,8 @@
 
 import re
 
-from rankcall.model.ranks import RankView
+from rankcall.model.failures import Raised
+from rankcall.model.ranks import UNKNOWN_RANK, RankView
 
 # Gloo (tcp/pair.cc), torch's store (c10d/Utils.hpp) and NCCL (misc/socket.cc) on losing a peer.
 _PEER_GONE = re.compile(
@@ -63,6 +64,11 @@ def is_timeout(view: RankView) -> bool:
 def is_bystander(view: RankView) -> bool:
     """Whether a rank's error says only that another rank went away or never came."""
     return _torch_said(_PEER_GONE, view) or is_timeout(view)
+
+
+def is_bystanders_error(raised: Raised | None) -> bool:
+    """`is_bystander`, where only an exception is known."""
+    return is_bystander(RankView(rank=UNKNOWN_RANK, host="", raised=raised))
 
 
 def raised_by_torch_distributed(view: RankView) -> bool:

@@ -147,6 +147,11 @@ class Match(Struct, frozen=True):
     def __str__(self) -> str:
         return f"{self.place}: {self.text}"
 
+    @property
+    def in_a_subgroup(self) -> bool:
+        """Whether its `[Rank N]`, which counts within a group, differs from the rank of its prefix."""
+        return self.place.rank not in (None, self.number("rank"))
+
     def number(self, name: str) -> int | None:
         value = self[name]
         return int(value) if value.removeprefix("-").isdecimal() and len(value) < 19 else None

@@ -101,7 +101,7 @@ def lines(frame: FrameType | None) -> list[tuple[str, int]]:
     while frame is not None:
         file = frame.f_code.co_filename
         if file not in met and not file.startswith(_HERE):
-            kept.append((file if file.startswith("/") else _absolute(file, started_in), frame.f_lineno or 0))
+            kept.append((_absolute(file, started_in), frame.f_lineno or 0))
             if not is_own(file):
                 met.add(file)
         frame = frame.f_back
@@ -115,7 +115,7 @@ def is_own(file: str) -> bool:
 
 
 def _absolute(file: str, folder: str) -> str:
-    return file if file.startswith("<") else os.path.join(folder, file)
+    return file if file.startswith(("/", "<")) else os.path.join(folder, file)
 
 
 def is_our_wait(frame: FrameType) -> bool:

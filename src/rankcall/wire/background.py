@@ -38,7 +38,11 @@ def settle(future: "asyncio.Future[T]", value: T) -> None:
 
 def next_multiple(period: float) -> Coroutine[Any, Any, None]:
     """Sleeps until the clock's next multiple of `period`, so that periodic tasks share one wake-up of the process."""
-    return asyncio.sleep(period - time.monotonic() % period)
+    return asyncio.sleep(_until_multiple(period))
+
+
+def _until_multiple(period: float) -> float:
+    return period - time.monotonic() % period
 
 
 class Timer:
@@ -51,7 +55,7 @@ class Timer:
         """Ends at `next_multiple(period)`, or when it is rung."""
         loop = asyncio.get_running_loop()
         self._asleep = loop.create_future()
-        due = loop.call_later(period - time.monotonic() % period, self.ring)
+        due = loop.call_later(_until_multiple(period), self.ring)
         try:
             await self._asleep
         finally:

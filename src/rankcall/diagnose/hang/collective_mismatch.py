@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from rankcall.diagnose import remedies
 from rankcall.diagnose.hang import call_names, history, model_mismatch, origin, stack_parting
+from rankcall.diagnose.hang.stack_parting import who
 from rankcall.diagnose.hang.wait_graph import Group, Wait, Waits
 from rankcall.diagnose.remedies import Remedy
 from rankcall.model import words
@@ -188,7 +189,7 @@ def finding(mismatch: Mismatch) -> Finding:
     if not odd:
         evidence.append("There is no majority, so either side may be the one at fault.")
     if mismatch.differs == "size" and not same_call:
-        evidence += [f"{_who(side).capitalize()} gave {_tensor(side[0][1])}." for side in mismatch.sides[:4]]
+        evidence += [f"{who(side).capitalize()} gave {_tensor(side[0][1])}." for side in mismatch.sides[:4]]
     evidence += stack_parting.evidence(mismatch.sides)
     found = Finding(
         code=Code.COLLECTIVE_MISMATCH,
@@ -207,10 +208,6 @@ def finding(mismatch: Mismatch) -> Finding:
     return origin.leading(found, group, mismatch.number, mismatch.sides[0], mismatch.sides[-1])
 
 
-def _who(side: Side) -> str:
-    return words.ranks(view.rank for view, _ in side)
-
-
 def _tensor(call: Call) -> str:
     shapes = min(filter(None, (call.inputs, call.outputs)), key=lambda side: sum(map(math.prod, side)), default=())
     if call_names.plain(call.op) == "reduce_scatter":
@@ -223,11 +220,11 @@ def _tensor(call: Call) -> str:
 def _summary(mismatch: Mismatch, names: Sequence[str], same_call: bool) -> str:
     sides = mismatch.sides
     if same_call and mismatch.differs == "size":
-        parts = [f"{_who(side)} gave {_tensor(side[0][1])}" for side in sides]
+        parts = [f"{who(side)} gave {_tensor(side[0][1])}" for side in sides]
         return f"{names[0]} got different tensors: {words.listing(parts[:-1], 3)} while {parts[-1]}"
-    parts = [f"{_who(side)} called {name}" for side, name in zip(sides, names, strict=True)]
+    parts = [f"{who(side)} called {name}" for side, name in zip(sides, names, strict=True)]
     if label := _lone_label(mismatch):
-        return f"`{label}` was called on {_who(sides[0])} only, while {parts[1]}"
+        return f"`{label}` was called on {who(sides[0])} only, while {parts[1]}"
     return f"{words.listing(parts[:-1], 3)} while {parts[-1]}"
 
 

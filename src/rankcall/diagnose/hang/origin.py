@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from rankcall.diagnose.hang import call_names, history, stack_parting
+from rankcall.diagnose.hang.stack_parting import who
 from rankcall.diagnose.hang.wait_graph import Group
 from rankcall.diagnose.locations import locations
-from rankcall.model import words
 from rankcall.model.calls import Call
 from rankcall.model.finding import Finding, Location
 from rankcall.model.ranks import RankView
@@ -37,8 +37,8 @@ def _earlier_call(found: Finding, group: Group, number: int, fewest: Side, most:
         return None
     name = call_names.name(makers[0][0], shift.extra)
     seen = (
-        f"The ranks most likely fell out of step at collective #{shift.extra.number:,}: {_who(makers)} called {name} "
-        f"there and {_who(others)} did not, so each later call has paired with the wrong one."
+        f"The ranks most likely fell out of step at collective #{shift.extra.number:,}: {who(makers)} called {name} "
+        f"there and {who(others)} did not, so each later call has paired with the wrong one."
     )
     evidence = [seen, *found.evidence]
     return structs.replace(found, locations=[*places, *found.locations], evidence=evidence, fix=_fix(places[0]))
@@ -54,8 +54,8 @@ def _callback(found: Finding, group: Group, makers: Side, others: Side) -> Findi
         return None
     places = call_names.places(makers)
     seen = (
-        f"The call of {_who(makers)} comes from a callback's `{method.function}`{stack_parting.stage(makers[0][0])}. "
-        f"No call from that line is known of {_who(others)}."
+        f"The call of {who(makers)} comes from a callback's `{method.function}`{stack_parting.stage(makers[0][0])}. "
+        f"No call from that line is known of {who(others)}."
     )
     return structs.replace(
         found,
@@ -69,7 +69,3 @@ def _callback(found: Finding, group: Group, makers: Side, others: Side) -> Findi
 def _fix(place: Location) -> str:
     line = f"{place.file.rpartition('/')[2]}:{place.line}"
     return f"Have every rank make the call at {line}, or none of them: move it out of any `if` on the rank or its data."
-
-
-def _who(side: Side) -> str:
-    return words.ranks(view.rank for view, _ in side)

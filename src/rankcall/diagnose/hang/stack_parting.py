@@ -26,8 +26,12 @@ def evidence(sides: Sequence[Side]) -> list[str]:
         view, names = side[0][0], [frame.function for frame in path[depth:] if not call_names.is_wrapper(frame)]
         where = f"{'/'.join(path[depth].file.split('/')[-2:])}:{path[depth].line}"
         chain = " > ".join(list(dict.fromkeys(names))[:FUNCTIONS_SHOWN])
-        lines.append(f"{words.ranks(view.rank for view, _ in side).capitalize()}{stage(view)}: {chain} ({where}).")
+        lines.append(f"{who(side).capitalize()}{stage(view)}: {chain} ({where}).")
     return lines
+
+
+def who(side: Side) -> str:
+    return words.ranks(view.rank for view, _ in side)
 
 
 def stage(view: RankView) -> str:

@@ -7,14 +7,13 @@ from typing import Literal
 from msgspec import structs
 
 from rankcall.diagnose.crash.exceptions import gist
-from rankcall.diagnose.secondary_failures import is_bystander
+from rankcall.diagnose.secondary_failures import is_bystanders_error
 from rankcall.logs.model import Place, Trace
 from rankcall.logs.parse.patterns import PROGRESS
 from rankcall.logs.parse.prefixes import MESSAGE_START
 from rankcall.logs.parse.tangles import Tangle, once
 from rankcall.model.calls import Frame
 from rankcall.model.failures import Raised
-from rankcall.model.ranks import RankView
 from rankcall.model.stacks import is_own, user_frame
 
 # torch's excepthook has an anchor of its own, so that a flood of caught exceptions does not hide one that was not.
@@ -291,7 +290,7 @@ def _is_the_clean_ups(trace: Trace) -> bool:
 
 
 def _lost_a_peer(trace: Trace) -> bool:
-    return is_bystander(RankView(rank=0, host="", raised=trace.raised and structs.replace(trace.raised, causes=())))
+    return is_bystanders_error(trace.raised and structs.replace(trace.raised, causes=()))
 
 
 def _bare_exception(text: str) -> re.Match[str] | None:

@@ -30,8 +30,8 @@ _STRUCK_DEAD = (-9, -11, -7)  # SIGKILL, SIGSEGV and SIGBUS give a rank no time 
 
 
 def without_aftermath(parsed: ParsedLog) -> ParsedLog:
-    stops = _firsts(one for one in parsed.all(Kind.SIGNALLED, Kind.CANCELLED) if "FAILURE" not in one["why"])
-    timeouts = _firsts(one for one in parsed.all(Kind.WORK) if "timeout" in one["what"])
+    stops = first_places(one for one in parsed.all(Kind.SIGNALLED, Kind.CANCELLED) if "FAILURE" not in one["why"])
+    timeouts = first_places(one for one in parsed.all(Kind.WORK) if "timeout" in one["what"])
     matches = dict(parsed.matches)
     for kind in (*_MEETING, *_NEXT_COMMAND, *_AFTER_A_STOP):
         ends = [stops] if kind in _AFTER_A_STOP else [stops, timeouts]
@@ -50,7 +50,7 @@ def without_aftermath(parsed: ParsedLog) -> ParsedLog:
     return structs.replace(parsed, matches=matches, traces=[one for one in parsed.traces if not follows_the_end(one)])
 
 
-def _firsts(matches: Iterable[Match]) -> dict[str, Place]:
+def first_places(matches: Iterable[Match]) -> dict[str, Place]:
     """The first place in each file."""
     return {one.place.file: one.place for one in sorted(matches, key=lambda one: -one.place.line)}
 
@@ -64,7 +64,7 @@ def _left_after_its_report(parsed: ParsedLog) -> bool:
 
     It then exits, and the rendezvous that it hosts goes with it.
     """
-    lost = _firsts(parsed.all(Kind.RENDEZVOUS_LOST, Kind.PEER_GONE))
+    lost = first_places(parsed.all(Kind.RENDEZVOUS_LOST, Kind.PEER_GONE))
     return any(not _is_after(one.place, lost) for one in parsed.all(Kind.WORKER_FAILED, Kind.SOME_WORKER_FAILED))
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rankcall.logs.model import Match, ParsedLog, Place
+from rankcall.logs.model import ParsedLog, Place
 from rankcall.logs.reconstruct.topology import LARGEST_WORLD, Topology
 from rankcall.model.calls import Frame, GroupView
 from rankcall.model.failures import Clue, Ending, Raised
@@ -57,7 +57,3 @@ class Drafts:
         for draft in self.all():
             drafts[draft.place.source].append(draft)
         return drafts
-
-    def speaker(self, one: Match) -> int | None:
-        """`[Rank N]` counts within the group, so the line's prefix is believed first."""
-        return rank if (rank := self.topology.rank(one.place)) is not None else one.number("rank")

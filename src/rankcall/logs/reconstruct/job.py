@@ -8,7 +8,7 @@ from msgspec import structs
 
 from rankcall.diagnose.crash.host_signs import P2P_REFUSED
 from rankcall.diagnose.locations import locations
-from rankcall.diagnose.secondary_failures import has_failed, is_bystander, said
+from rankcall.diagnose.secondary_failures import has_failed, is_bystander, is_timeout, said
 from rankcall.logs.model import Kind, Match, ParsedLog, Place, Trace
 from rankcall.logs.reconstruct import recovery
 from rankcall.logs.reconstruct.aftermath import without_aftermath
@@ -73,6 +73,11 @@ class LoggedJob:
     def shows_every_rank(self) -> bool:
         """An excerpt does not show how many ranks there are, so a rank that it lacks may only have been cut off."""
         return not self._lacks_ranks and (self.topology.world() > 0 or bool(self.log.first(*_LAUNCHERS_WORD)))
+
+    @cached_property
+    def waiters(self) -> list[RankView]:
+        """The ranks that failed because they gave up waiting for others."""
+        return [view for view in self.snapshot.ranks if has_failed(view) and is_timeout(view)]
 
     @cached_property
     def waited_for_one_peer(self) -> bool:

@@ -41,7 +41,7 @@ def _who_said(job: Drafts, words: Match, failed: dict[str, list[Draft]]) -> list
     """The ranks that may have printed these last words. `failed`, by source, gains one that they alone reveal."""
     place, parsed = words.place, job.parsed
     fatal = Ending(signal=_fatal_signal(words.text)) if _FATAL.search(words.text) else None
-    if (rank := job.speaker(words)) is not None and (draft := job.of(rank, place)):
+    if (rank := job.topology.speaker(words)) is not None and (draft := job.of(rank, place)):
         if not (draft.raised or draft.ending):
             draft.ending = fatal or (Ending(status=1) if _ends_a_paste(job, place, failed) else None)
         return [draft]

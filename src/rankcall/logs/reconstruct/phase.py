@@ -5,10 +5,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from rankcall.diagnose.crash.wording import headline
-from rankcall.diagnose.secondary_failures import is_bystander
+from rankcall.diagnose.secondary_failures import is_bystanders_error
 from rankcall.logs.model import Kind, Match, Trace
 from rankcall.logs.reconstruct.job import LoggedJob, first_timeout, is_chore
-from rankcall.model.ranks import RankView
 from rankcall.model.stacks import passes_through
 
 STARTING_CALLS = 30  # Collectives that a job may make before its first step is done.
@@ -68,7 +67,7 @@ _LARGE = 100_000  # Elements. Metrics are smaller, and a module's weights are la
 def phase(job: LoggedJob) -> Seen:
     timeout = first_timeout(job)
     for error in (trace for trace in job.log.traces if timeout and timeout.place.follows(trace.place)):
-        if error.raised and error.stack and not is_bystander(RankView(rank=0, host="", raised=error.raised)):
+        if error.raised and error.stack and not is_bystanders_error(error.raised):
             return Seen(
                 Phase.AFTER_AN_ERROR, f"{error.place}: shortly before the hang, a rank printed {headline(error.raised)}"
             )

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from rankcall.diagnose.crash.exceptions import gist
 from rankcall.diagnose.remedies.signs import CHILD_DIED
-from rankcall.diagnose.secondary_failures import is_bystander
+from rankcall.diagnose.secondary_failures import is_bystanders_error
 from rankcall.logs.model import Kind, Trace
 from rankcall.logs.reconstruct.drafts import Draft, Drafts
 from rankcall.logs.reconstruct.topology import RECORDED_AFTER
-from rankcall.model.ranks import UNKNOWN_RANK, RankView
+from rankcall.model.ranks import UNKNOWN_RANK
 from rankcall.model.secrets import redact
 from rankcall.model.stacks import passes_through
 
@@ -89,7 +89,7 @@ def _take(job: Drafts, draft: Draft, trace: Trace) -> None:
         if too_late and not draft.timed_out and draft.ending and not draft.ending.ours:
             draft.ending = None
     # Libraries log exceptions that they catch. The one that nothing caught counts, unless it is a bystander's.
-    fatal = trace.reaches_entry and not is_bystander(RankView(rank=draft.rank, host="", raised=trace.raised))
+    fatal = trace.reaches_entry and not is_bystanders_error(trace.raised)
     if trace.raised and not too_late and (not draft.raised or (fatal and not draft.uncaught)):
         if fatal and draft.timed_out:  # It then hung as it shut down, and its own watchdog ended it.
             draft.timed_out, draft.last_words, draft.groups, draft.ending = None, [], [], None
@@ -145,4 +145,4 @@ def _deal(job: Drafts, traces: Sequence[Trace], drafts: Sequence[Draft]) -> None
 
 
 def _any_own_fault(drafts: Sequence[Draft]) -> bool:
-    return any(not is_bystander(RankView(rank=0, host="", raised=draft.raised)) for draft in drafts if draft.raised)
+    return any(not is_bystanders_error(draft.raised) for draft in drafts if draft.raised)

@@ -97,6 +97,10 @@ class Topology:
             return min(seen) - min(seen) % count
         return 0 if not self.several_nodes and (not seen or seen & {0, local_rank}) else None
 
+    def speaker(self, one: Match) -> int | None:
+        """`[Rank N]` counts within the group, so the line's prefix is believed first."""
+        return rank if (rank := self.rank(one.place)) is not None else one.number("rank")
+
     def rank(self, place: Place) -> int | None:
         if place.rank is not None:
             return place.rank

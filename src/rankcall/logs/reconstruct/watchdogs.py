@@ -19,9 +19,9 @@ _UNNUMBERED = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")  # These do not cou
 def add_watchdogs(job: Drafts) -> None:
     counts: dict[object, Match] = {}
     for one in job.parsed.all(Kind.WORK_COUNTS):
-        counts.setdefault((job.speaker(one), one["seq"]), one)
+        counts.setdefault((job.topology.speaker(one), one["seq"]), one)
     for one in job.parsed.all(Kind.WORK, Kind.WATCHDOG_STUCK):
-        draft = job.of(job.speaker(one), one.place)
+        draft = job.of(job.topology.speaker(one), one.place)
         if draft and not draft.timed_out:
             draft.timed_out = one.place
             draft.last_words.append(redact(one.text))
@@ -31,7 +31,7 @@ def add_watchdogs(job: Drafts) -> None:
 def add_unheard_watchdogs(job: Drafts, found: Sequence[Exit]) -> None:
     """A rank that aborts in silence after a timeout on its node has timed out too. Its lines were filtered out."""
     timeouts = {one.place.source: one for one in reversed(job.parsed.all(Kind.WORK, Kind.WATCHDOG_STUCK))}
-    spoke = {job.speaker(one) for one in job.parsed.all(Kind.LAST_WORDS)}
+    spoke = {job.topology.speaker(one) for one in job.parsed.all(Kind.LAST_WORDS)}
     for one in found:
         draft, timeout = job.ranks.get(one.rank) if one.rank is not None else None, timeouts.get(one.place.source)
         silent = draft and not (draft.raised or draft.timed_out or draft.rank in spoke)

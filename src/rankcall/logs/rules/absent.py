@@ -19,7 +19,7 @@ from rankcall.model.ranks import UNKNOWN_RANK
 
 def absent_ranks(job: LoggedJob) -> Finding | None:
     """Some ranks timed out, and a few never did."""
-    waiters = [view for view in job.snapshot.ranks if has_failed(view) and is_timeout(view)]
+    waiters = job.waiters
     named = _named_absent(job)
     absent = named or (_silent(job) if job.shows_every_rank and not job.log.thinned else [])
     if not waiters or not absent:
@@ -69,13 +69,12 @@ def stuck_watchdogs(ranks: set[int]) -> str:
 
 
 def _speakers(job: LoggedJob, lines: Sequence[Match]) -> set[int]:
-    ranks = (one.number("rank") if (rank := job.topology.rank(one.place)) is None else rank for one in lines)
-    return {rank for rank in ranks if rank is not None}
+    return {rank for rank in map(job.topology.speaker, lines) if rank is not None}
 
 
 def not_heard_timing_out(job: LoggedJob, heard: set[int]) -> list[int]:
     """The other ranks, where the log shows who they are. Of an excerpt, only a few gaps among those heard count."""
-    in_a_subgroup = any(one.place.rank not in (None, one.number("rank")) for one in job.log.all(Kind.WORK))
+    in_a_subgroup = any(one.in_a_subgroup for one in job.log.all(Kind.WORK))
     if not heard or in_a_subgroup or job.log.thinned or job.waited_for_one_peer:
         return []
     if any(view.rank == UNKNOWN_RANK for view in job.snapshot.ranks) and not job.log.first(Kind.WORK):
@@ -111,11 +110,7 @@ def _silent(job: LoggedJob) -> list[int]:
     awaited = {one["group"] for one in counts if one["seq"]}
     enqueued = {job.topology.rank(one.place) for one in counts if one["group"] in awaited}
     rest = [rank for rank in range(job.snapshot.world) if rank not in failed and rank not in enqueued]
-    if (
-        UNKNOWN_RANK in failed
-        or len(awaited) > 1
-        or any(one.place.rank not in (None, one.number("rank")) for one in counts)
-    ):
+    if UNKNOWN_RANK in failed or len(awaited) > 1 or any(one.in_a_subgroup for one in counts):
         return []  # Who spoke, or who belongs to the group, is unknown.
     if job.topology.several_nodes:
         # A rank between two that are heard on one node is on that node too.

@@ -10,6 +10,7 @@ from rankcall.diagnose.guesses import guessed, proven
 from rankcall.diagnose.remedies.signs import remedy_for
 from rankcall.diagnose.secondary_failures import has_failed
 from rankcall.logs.model import Kind, Match
+from rankcall.logs.reconstruct.aftermath import first_places
 from rankcall.logs.reconstruct.job import RERUN, LoggedJob
 from rankcall.model import words
 from rankcall.model.codes import Code
@@ -100,6 +101,5 @@ def last_lines(job: LoggedJob) -> list[str]:
 
 
 def _before_the_report(job: LoggedJob) -> Sequence[Match]:
-    reports = sorted(job.log.all(*_EXITS, Kind.SUMMARY), key=lambda one: -one.place.line)
-    first = {one.place.file: one.place for one in reports}
+    first = first_places(job.log.all(*_EXITS, Kind.SUMMARY))
     return [one for one in job.log.all(Kind.LAST_OUTPUT) if not one.place.follows(first.get(one.place.file, one.place))]

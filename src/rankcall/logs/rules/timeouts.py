@@ -10,7 +10,7 @@ from rankcall.diagnose import fixes
 from rankcall.diagnose.candidates import Candidate
 from rankcall.diagnose.crash import out_of_step
 from rankcall.diagnose.guesses import likely
-from rankcall.diagnose.secondary_failures import has_failed, is_timeout, said
+from rankcall.diagnose.secondary_failures import is_timeout, said
 from rankcall.logs.model import Kind, Match
 from rankcall.logs.reconstruct.job import EARLY, LoggedJob, first_timeout, places
 from rankcall.logs.reconstruct.phase import Phase, phase
@@ -94,13 +94,13 @@ def first_transfer(job: LoggedJob) -> Finding | None:
 
 
 def _all_waited(job: LoggedJob) -> bool:
-    ranks = {view.rank for view in job.snapshot.ranks if has_failed(view) and is_timeout(view)}
+    ranks = {view.rank for view in job.waiters}
     return job.shows_every_rank and len(ranks) == job.snapshot.world > 1 and UNKNOWN_RANK not in ranks
 
 
 def timed_out(job: LoggedJob) -> Finding | None:
     """Ranks gave up waiting, and the log does not show for whom."""
-    waiters = [view for view in job.snapshot.ranks if has_failed(view) and is_timeout(view)]
+    waiters = job.waiters
     timeout, works = first_timeout(job), job.log.all(Kind.WORK)
     if not (waiters or job.log.first(Kind.WORK_FAILED) or any("timeout" in one["what"] for one in works)):
         return None
@@ -160,7 +160,7 @@ def _in_different_sizes(job: LoggedJob) -> list[Match]:
     calls: dict[object, dict[str, Match]] = defaultdict(dict)
     for one in job.log.all(Kind.WORK):
         # A rank with another number in its group may be in a group of its own.
-        if one["seq"] and one["inputs"] and one["rank"] and one.place.rank in (None, one.number("rank")):
+        if one["seq"] and one["inputs"] and one["rank"] and not one.in_a_subgroup:
             calls[one["seq"], one["op"]].setdefault(one["inputs"], one)
     groups = {one["group"] for one in job.log.all(Kind.WORK_COUNTS) if one["seq"]}
     for by_size in calls.values() if len(groups) <= 1 else ():
@@ -181,7 +181,7 @@ def _takes_one_size(work: Match) -> bool:
 def _in_different_calls(job: LoggedJob) -> bool:
     """Sends and receives rightly differ, and so do the calls of groups that have different members."""
     works = job.log.all(Kind.WORK)
-    if job.waited_for_one_peer or any(one.place.rank not in (None, one.number("rank")) for one in works):
+    if job.waited_for_one_peer or any(one.in_a_subgroup for one in works):
         return False
     first_ops = {one["rank"]: one["op"] for one in reversed(works)}
     return len(set(first_ops.values())) > 1 or bool(works and job.log.first(Kind.GLOO_TIMEOUT))
