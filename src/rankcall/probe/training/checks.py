@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
 from types import FrameType
@@ -16,6 +15,7 @@ from .loaders import Loaders
 from .outbox import Outbox
 from .replicas import Part, Replicas
 from .run import Run
+from .tally import Tally, nobody
 from .traffic import Recorded
 from .wrappers import Wrappers
 
@@ -28,10 +28,6 @@ DIVERGED, NOT_FINITE, DUPLICATED, NOT_RESHUFFLED = CODES = (
 MAX_RUNS = 32  # Optimizers in the life of a process. Some scripts make one for each parameter, or for each batch.
 MAX_LOSSES = 256  # Of one step.
 EXIT_TIMEOUT = 1.0  # Seconds that the end of the script may wait for a GPU to finish our last reads.
-
-
-def _nobody() -> None:
-    return None
 
 
 class Watch:
@@ -49,26 +45,23 @@ class Watch:
 
 
 class Checks:
-    def __init__(self, torch: Any, recorded: Recorded, hide: Callable[[Any], None]) -> None:
-        self.recorded = recorded
+    def __init__(self, torch: Any, tally: Tally, recorded: Recorded, hide: Callable[[Any], None]) -> None:
+        self.tally, self.recorded = tally, recorded
+        self.tensor, self.dispatch_modes = torch.Tensor, torch._C._len_torch_dispatch_stack
         self.is_grad_enabled, self.graph_task = torch.is_grad_enabled, torch._C._current_graph_task_id
         self.on = set(CODES) - set(os.environ.get("RANKCALL_PROBE_IGNORE", "").split(","))
         self.outbox, self.device, self.wrappers = Outbox(), Device(torch), Wrappers(torch)
-        self.loaders = Loaders(torch, reads=DUPLICATED in self.on)
+        self.loaders = Loaders(torch, tally, reads=DUPLICATED in self.on)
         self.replicas = Replicas(self.device, self.wrappers, self.outbox, recorded, hide)
         self.watches: dict[int, Watch] = {}  # By the optimizer's id.
         self.ended: list[Watch] = []  # Of optimizers whose id another has taken.
         self.scales: dict[int, Scale] = {}
-        self.steps = 0
         self.stepped: set[int] = set()  # The optimizers that have had their turn in this step.
         self.stepping = 0  # The id of the frame of the outermost step under way.
         self.nests = False  # Whether one step has run inside another.
-        self.counted: Callable[[], Any] = _nobody  # Gives the optimizer whose next step goes to `count_step`.
         self.current: Watch | None = None
         self.previous: Watch | None = None
-        # Since the last step, or else those that led to it.
-        self.losses: collections.deque[Any] = collections.deque(maxlen=MAX_LOSSES)
-        self.losses_used = False
+        self.tallied: Part | None = None  # The part whose reductions the tally follows.
 
     def _run(self, code: str, action: Callable[..., None], *arguments: Any) -> None:
         if code in self.on:
@@ -92,30 +85,31 @@ class Checks:
                 watch.arranged = None
 
     def forward(self, arguments: Any, keywords: Any) -> None:
-        ddp = self.wrappers.ddps.get(id(arguments[0]))
-        if self.on and ddp is not None and self.is_grad_enabled():
-            ddp.forward(arguments[0])
-            if self.loaders.fresh:
+        wrapper, tally = arguments[0], self.tally
+        ddp = tally.ddp if tally.ddp and tally.ddp.wrapper() is wrapper else self.wrappers.ddps.get(id(wrapper))
+        if ddp is not None and self.on and self.is_grad_enabled():
+            ddp.forward(wrapper)
+            if tally.iterator is nobody and self.loaders.fresh:
                 self.loaders.forward((arguments[1:], keywords))
 
     def backward(self, arguments: Any, caller: FrameType) -> None:
         # `autograd.grad` comes this way too, and so do the backward passes that checkpointing runs inside another.
         if not self.on or caller.f_code.co_name != "backward" or self.graph_task() != -1:
             return
-        if self.losses_used:
-            self.losses_used = False
-            self.losses.clear()
-        outputs, loss = arguments[0], None
+        outputs, tally, loss = arguments[0], self.tally, None
+        if tally.losses_used:
+            tally.losses, tally.losses_used = [], False
         if len(outputs) == 1 and (NOT_FINITE in self.on or self.loaders.fresh):
-            loss = self.device.scalar(outputs[0])
+            output = outputs[0]
+            is_plain = type(output) is self.tensor and output.is_cpu and not (output.ndim or self.dispatch_modes())
+            loss = output.item() if is_plain else self.device.scalar(output)
+            loss = None if is_plain and type(loss) is not float else loss
         if loss is not None:
-            self.losses.append(loss)
-        if self.loaders.latest is None:
-            self.loaders.fresh = ()
-        else:
+            tally.losses.append(loss)
+            if len(tally.losses) > MAX_LOSSES:
+                del tally.losses[0]
+        if tally.iterator is nobody:
             self.loaders.backward(loss)
-        if self.device.reads:
-            self._collect()
 
     def loading(self, arguments: Any, keywords: Any) -> None:
         if arguments:
@@ -127,6 +121,7 @@ class Checks:
         watch = self.watches.get(id(getattr(arguments[0], "optimizer", None)))
         if watch is not None and not watch.scheduled and caller.f_code.co_name != "_initial_step":
             watch.scheduled = True
+            self._catch_up()
             self._run(DIVERGED, self.replicas.scheduling, watch.run)
 
     def scaling(self, arguments: Any, keywords: Any) -> None:
@@ -136,8 +131,8 @@ class Checks:
             if (scale is None or scale.scaler() is not scaler) and len(self.scales) < MAX_RUNS:
                 scale = self.scales[id(scaler)] = Scale(scaler, self.device, self.outbox)
             if scale is not None:
-                self._run(NOT_FINITE, scale.updating, scaler, self.losses[-1] if self.losses else None)
-            self.losses_used = True  # Those of a skipped step have led to nothing.
+                self._run(NOT_FINITE, scale.updating, scaler, self.tally.losses[-1] if self.tally.losses else None)
+            self.tally.losses_used = True  # Those of a skipped step have led to nothing.
             self._collect()
 
     def dealt(self, iterator: Any, indices: Any) -> None:
@@ -157,12 +152,13 @@ class Checks:
         if self.stepping and any(outer.f_code is frame.f_code for outer in stacks.chain(frame.f_back)):
             self.nests = True
             return
-        self.stepping, self.current, self.counted = id(frame), None, _nobody
+        self._catch_up()
+        self.stepping, self.current, self.tally.optimizer = id(frame), None, nobody
         watch = self._watch(optimizer, frame)
         if watch is not None and not watch.run.advance():
             return
-        if id(optimizer) in self.stepped or not self.steps or len(self.stepped) > 1 << 16:
-            self.steps += 1
+        if id(optimizer) in self.stepped or not self.tally.steps or len(self.stepped) > 1 << 16:
+            self.tally.steps += 1
             self.stepped.clear()
         self.stepped.add(id(optimizer))
         if watch is None or not self.on:
@@ -185,24 +181,47 @@ class Checks:
             return
         self._note_step(watch)
         self._examine(watch)
-        run = watch.run
-        if len(self.stepped) == 1 and not self.nests and run.engine() is None and run.step + 1 < run.next:
-            self.counted = run.optimizer
+        if len(self.stepped) == 1 and not self.nests and watch.run.engine() is None:
+            self._hand_to_tally(watch)
 
-    def count_step(self, watch: Watch, _: None) -> None:
-        """Stands for `before_step` and `after_step` between two samples of a lone optimizer, as most steps are."""
-        run = watch.run
-        run.step += 1
-        self.steps += 1
-        if run.step + 1 == run.next:
-            self.counted = _nobody
+    def lone_step(self, *_: None) -> None:
+        """Stands for `before_step` and `after_step` at a step between two samples that the tally has declined."""
+        self._catch_up()
+        watch, self.tally.optimizer = self.previous, nobody
+        assert watch is not None
+        watch.run.step += 1
+        self.tally.steps += 1
         self._note_step(watch)
         if self.loaders.feeds or self.device.reads:
             self._examine(watch)
+        self._hand_to_tally(watch)
+
+    def _hand_to_tally(self, watch: Watch) -> None:
+        """Lets the tally count the steps up to the next sample. It declines the last, which must end this."""
+        tally, left = self.tally, watch.run.next - watch.run.step - 1
+        if left <= 0:
+            return
+        parts = [part for part in watch.reduced if part.active]
+        is_plain = len(parts) <= 1 and not (self.device.reads or (parts and parts[0].unreduced_from))
+        tally.optimizer, tally.until = watch.run.optimizer, tally.steps + left - 1 if is_plain else 0
+        self.tallied = part = parts[0] if parts else None
+        tally.ddp = part.ddp if part else None
+        if part:
+            tally.forwards, tally.synced_forwards = part.forwards, part.synced_forwards
+
+    def _catch_up(self) -> None:
+        tally, watch = self.tally, self.previous
+        if watch is None or not tally.counted:
+            return
+        counted, tally.counted, first = tally.counted, [], watch.run.step + 1
+        watch.weights.losses.extend([(step, loss) for step, losses in enumerate(counted, first) for loss in losses])
+        watch.run.step += len(counted)
+        if self.tallied:
+            self.tallied.forwards, self.tallied.synced_forwards = tally.forwards, tally.synced_forwards
 
     def _note_step(self, watch: Watch) -> None:
-        self.losses_used = True
-        for loss in self.losses:
+        self.tally.losses_used = True
+        for loss in self.tally.losses:
             watch.weights.losses.append((watch.run.step, loss))
         try:
             for part in watch.reduced:
@@ -232,6 +251,7 @@ class Checks:
         with contextlib.suppress(Exception):
             if not self.device.is_free():
                 return
+            self._catch_up()
             for watch in [] if failed else [*self.ended, *self.watches.values()]:
                 self._run(NOT_FINITE, watch.weights.finish, bool(self.scales))
                 self._run(DUPLICATED, watch.duplicates.send)
@@ -239,7 +259,7 @@ class Checks:
             if not failed:
                 self._run(DIVERGED, self.replicas.finish)
                 for scale in self.scales.values():
-                    self._run(NOT_FINITE, scale.finish, self.steps)
+                    self._run(NOT_FINITE, scale.finish, self.tally.steps)
         self.on.clear()
 
     def _collect(self) -> None:

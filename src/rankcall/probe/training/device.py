@@ -41,13 +41,10 @@ class Device:
 
     def scalar(self, tensor: Any) -> Any:
         """A tensor of one element, kept safe from the script, which may all_reduce its loss in place."""
-        if type(tensor) is self.plain_types[0] and tensor.is_cpu and not (tensor.dim() or self.dispatch_modes()):
-            number = tensor.item()
-            return number if type(number) is float else None
         tensor = self._readable(tensor) if self.is_free() else None
         if tensor is None or tensor.numel() != 1:
             return None
-        return (tensor.reshape(()) if tensor.dim() else tensor).clone()
+        return (tensor.detach().reshape(()) if tensor.dim() else tensor.detach()).clone()
 
     def checksums(self, tensors: Sequence[Any]) -> list[Any]:
         """The sum of each one's bits as integers. Unlike a sum of floats, it is the same in any order, on any chip."""
@@ -55,7 +52,7 @@ class Device:
 
     def totals(self, tensors: Sequence[Any]) -> list[Any]:
         """The sum of each one's values, which is not finite if one of them is not."""
-        return self._reduce(tensors, lambda tensor, wide: tensor.sum(dtype=wide), self.accumulators)
+        return self._reduce(tensors, lambda tensor, wide: tensor.detach().sum(dtype=wide), self.accumulators)
 
     def _reduce(self, tensors: Sequence[Any], total: Callable[[Any, Any], Any], dtypes: dict[Any, Any]) -> list[Any]:
         """For each a number, a scalar that is still on its GPU, or None if it cannot be read."""
@@ -63,7 +60,7 @@ class Device:
         return [each.item() if each is not None and each.is_cpu else each for each in sums]
 
     def _readable(self, tensor: Any) -> Any:
-        """This rank's part of a tensor, detached; None unless it is dense, floating and on a CPU or a CUDA GPU."""
+        """This rank's part of a tensor; None unless it is dense, floating and on a CPU or a CUDA GPU."""
         if type(tensor) not in self.plain_types:
             tensor = tensor._local_tensor if type(tensor).__name__ == "DTensor" else None
             if type(tensor) not in self.plain_types:
@@ -73,9 +70,8 @@ class Device:
         # A sharding library may have freed the memory behind a tensor that keeps its shape.
         if not (tensor.is_cpu or tensor.is_cuda) or not tensor.untyped_storage().nbytes():
             return None
-        tensor = tensor.detach() if tensor.requires_grad else tensor
         if tensor.numel() > MAX_CPU_ELEMENTS and tensor.is_cpu and tensor.is_contiguous():
-            return tensor.view(-1)[:MAX_CPU_ELEMENTS]
+            return tensor.detach().view(-1)[:MAX_CPU_ELEMENTS]
         return tensor
 
     def read(self, columns: Sequence[Sequence[Any]], then: Callable[..., None]) -> None:

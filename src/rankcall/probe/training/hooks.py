@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from typing import Any, Callable
 
 from .. import state
 from .checks import CODES, Checks
-from .loaders import KEPT_INDICES
+from .loaders import FIRST_BATCHES
+from .tally import Tally
 from .traffic import Recorded
 
 Wrap = Callable[[Any], Any]
 
+_tally = Tally()
 _checks: Checks | None = None
 # A forked child keeps its parent's checks for good: freeing their CUDA tensors and events there would abort it.
 _inherited: list[Checks] = []
@@ -24,37 +27,44 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     if compiling is None:  # Before torch 2.3 a hook cannot tell that it is being traced.
         return
 
-    def hear(event: Callable[[Checks, Any, Any], None], subject: Any, detail: Any) -> None:
+    def start() -> Checks | None:
         global _checks
-        try:
-            if _checks is None and state.process.rank is not None:
-                _checks = Checks(torch, log, hide)
-            if _checks is not None:
-                event(_checks, subject, detail)
-        except Exception as error:
-            if _checks is not None:
-                _checks.end(CODES, error)
+        if state.process.rank is not None:
+            with contextlib.suppress(Exception):
+                _checks = Checks(torch, _tally, log, hide)
+        return _checks
+
+    def hear(event: Callable[[Checks, Any, Any], None], subject: Any, detail: Any) -> None:
+        checks = _checks or start()
+        if checks is not None:
+            try:
+                event(checks, subject, detail)
+            except Exception as error:
+                checks.end(CODES, error)
 
     # torch.compile traces into each of these. It must find nothing there, or it would guard on our counters.
-    # They run at every step, with cold caches, where each call of a Python function costs a microsecond or two.
 
     def before_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if not compiling() and (_checks is None or _checks.counted() is not optimizer):
+        if not compiling() and _tally.optimizer() is not optimizer:
             hear(Checks.before_step, optimizer, sys._getframe(1))
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
         if compiling():
             return
-        if _checks is not None and _checks.counted() is optimizer:
-            hear(Checks.count_step, _checks.previous, None)
-        else:
+        if _tally.optimizer() is not optimizer:
             hear(Checks.after_step, optimizer, sys._getframe(1))
+        elif not _tally.count_step():
+            hear(Checks.lone_step, None, None)
 
     def before(event: Callable[..., None], wants_caller: bool = False) -> Wrap:
         def wrap(original: Any) -> Any:
             def wrapper(*arguments: Any, **keywords: Any) -> Any:
-                if not compiling():
-                    hear(event, arguments, sys._getframe(1) if wants_caller else keywords)
+                checks = None if compiling() else _checks or start()
+                if checks is not None:
+                    try:  # As `hear` does. These run at every step, where one more call shows in the cost.
+                        event(checks, arguments, sys._getframe(1) if wants_caller else keywords)
+                    except Exception as error:
+                        checks.end(CODES, error)
                 return original(*arguments, **keywords)
 
             return wrapper
@@ -73,7 +83,11 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
                 except StopIteration:
                     hear(Checks.exhausted, iterator, None)
                     raise
-                if getattr(iterator, "_num_yielded", 0) < first:
+                try:
+                    number = iterator._num_yielded
+                except AttributeError:
+                    return item
+                if number < first and not (_tally.learnt < number < _tally.last and _tally.iterator() is iterator):
                     hear(event, iterator, item)
                 return item
 
@@ -93,7 +107,7 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     replace(torch.optim.lr_scheduler.LRScheduler, "step", before(Checks.scheduling, wants_caller=True))
     replace(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", before(Checks.scheduling, wants_caller=True))
     replace(torch.amp.GradScaler, "update", before(Checks.scaling))
-    replace(iterator, "_next_index", after(Checks.dealt, first=KEPT_INDICES))
+    replace(iterator, "_next_index", after(Checks.dealt, first=FIRST_BATCHES))
     replace(iterator, "__next__", after(Checks.fetched))
     hide(before_step.__code__)
     hide(after_step.__code__)
@@ -102,15 +116,15 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
 
 
 def _start_afresh() -> None:
-    global _checks
+    global _checks, _tally
     if _checks is not None:
         _inherited.append(_checks)
-    _checks = None
+    _checks, _tally = None, Tally()
 
 
 def steps() -> int:
     """How many training steps this process has taken. Optimizers that take turns count as one."""
-    return _checks.steps if _checks else 0
+    return _tally.steps
 
 
 def take() -> list[dict[str, Any]]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import weakref
 from typing import Any, Callable, NamedTuple, Sequence
 
 from . import batches
 from .outbox import stack_of
+from .tally import Tally, nobody
 
 READ_BATCHES = 12  # At the start of a pass; more where two rounds of the workers need it.
 MAX_READ = 256  # Batches in the life of a process.
 KEPT_INDICES = 64
-ENOUGH_TRAINED = 64  # Batches of a pass. The later ones teach the checks nothing new.
+# Once so many batches of a pass have been trained on, the rest teach the checks nothing new: at most, and at least.
+FIRST_BATCHES, FEW_BATCHES = 16, 4
 
 
 class Epoch:
@@ -52,6 +55,11 @@ class Epoch:
     def is_complete(self) -> bool:
         return self.exhausted or 0 < self.length <= self.fetched
 
+    @property
+    def is_learnt(self) -> bool:
+        has_more = self.compared or (self.shuffler and "order" not in self.judged)
+        return self.trained >= (FIRST_BATCHES + 2 * self.workers if has_more else FEW_BATCHES)
+
 
 class Feed(NamedTuple):
     """What the loaders gave between one backward pass and the next."""
@@ -64,13 +72,12 @@ class Feed(NamedTuple):
 
 
 class Loaders:
-    def __init__(self, torch: Any, reads: bool) -> None:
+    def __init__(self, torch: Any, tally: Tally, reads: bool) -> None:
         """`reads`: whether batches are fingerprinted."""
-        self.torch = torch
+        self.torch, self.tally = torch, tally
         self.reads_left = MAX_READ if reads else 0
         self.epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
         self.latest: Epoch | None = None
-        self.learnt: tuple[Callable[[], Any], Any] = (lambda: None, None)  # A pass whose batches are only counted.
         self.fresh: Sequence[batches.Batch] | None = ()  # Since the last backward pass; None if one was not read.
         self.inputs: set[tuple[int, ...]] = set()
         self.feeds: collections.deque[Feed] = collections.deque(maxlen=READ_BATCHES * 4)  # Since the last step.
@@ -79,6 +86,7 @@ class Loaders:
         epoch = self.epochs.get(iterator)
         if epoch is None or epoch.source != id(iterator._sampler_iter):
             epoch = self.epochs[iterator] = Epoch(self.torch, iterator)
+            epoch.compared = epoch.compared and self.reads_left > 0
         return epoch
 
     def dealt(self, iterator: Any, indices: Any) -> None:
@@ -95,17 +103,18 @@ class Loaders:
         self._epoch(iterator).exhausted = True
 
     def fetched(self, iterator: Any, batch: Any) -> None:
-        known, epoch = self.learnt
-        if known() is iterator and iterator._num_yielded > epoch.fetched:  # Else it has begun another pass.
-            epoch.fetched += 1
-            self.latest = self.fresh = None
-            return
-        epoch = self._epoch(iterator)
-        epoch.fetched += 1
+        epoch, tally = self._epoch(iterator), self.tally
+        is_learnt = epoch.is_learnt
+        epoch.fetched = iterator._num_yielded if is_learnt else epoch.fetched + 1
         if not self.torch.is_grad_enabled():
             return
-        if epoch.trained >= ENOUGH_TRAINED + 2 * epoch.workers:
-            self.learnt = weakref.ref(iterator), epoch
+        if is_learnt:  # The hooks now pass over its batches, up to the last.
+            tally.iterator = weakref.ref(iterator)
+            tally.learnt, tally.last = iterator._num_yielded, epoch.length or sys.maxsize
+            self.latest, self.fresh = None, ()
+            return
+        if tally.iterator is not nobody:  # One of that pass's batches may belong to the same backward pass.
+            tally.iterator, self.fresh = nobody, None
         self.latest, epoch.stack = epoch, epoch.stack or stack_of()
         read = None
         if self.reads_left and epoch.compared and epoch.fetched <= max(READ_BATCHES, 2 * epoch.workers):
@@ -121,6 +130,7 @@ class Loaders:
         epoch, fresh = self.latest, self.fresh or ()
         if epoch is not None:
             epoch.trained += 1
+            self.tally.until = 0  # The next step must look at this.
             if len(self.feeds) != self.feeds.maxlen:
                 shapes = fresh[-1].shapes if fresh else frozenset()
                 self.feeds.append(Feed(epoch, tuple(each.checksum for each in fresh), shapes, self.inputs, loss))

@@ -1,0 +1,68 @@
+"""Between two samples the hooks only keep a tally. What the checks learn from it is still exact to the step."""
+
+import random
+
+import pytest
+
+from rankcall.model.training import Lapse, Order, Print, Spoilt
+
+from support.training import rig
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_each_sample_tells_of_the_latest_steps_that_were_not_reduced(tmp_path, seed):
+    chance = random.Random(seed)
+    # Most steps next to a sample are among them, since there the tally is handed back and forth.
+    steps = {*chance.sample(range(66, 600), 12), *(29 * number + chance.randint(-2, 2) for number in range(3, 20))}
+    lapses = {step: chance.choice(["bypassed", "synced_early"]) for step in sorted(steps)}
+    source = f"""
+        from kit import *
+        model, optimizer = wrapped()
+        for step, batch in enumerate(own_batches(600), 1):
+            lapse = {lapses}.get(step)
+            with model.no_sync():
+                loss_of((model.module if lapse else model)(batch)).backward()
+            loss_of((model.module if lapse == "bypassed" else model)(batch)).backward()
+            if lapse == "synced_early":
+                with model.no_sync():
+                    loss_of(model(batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    expected, latest = {}, None
+    for step in range(1, 601):
+        if why := lapses.get(step):
+            latest = Lapse(why, latest.first if lapses.get(step - 1) == why else step, step)
+        if step <= 64 or step % 29 == 0:
+            expected[step] = latest
+    prints = [each for each in rig.run(tmp_path, source).samples if isinstance(each, Print) and each.rank == 1]
+    assert {each.step: each.lapse for each in prints} == expected
+
+
+def test_the_step_of_the_first_bad_loss_is_exact_wherever_it_falls(tmp_path):
+    steps = [86, 87, 88, 115, 116, 117, 150]  # The last is after the last sample.
+    source = f"""
+        from kit import *
+        kept = []
+        for bad in {steps}:
+            kept.append((model := Network(), optimizer := sgd(model)))
+            for step in range(1, 160):
+                loss_of(model(torch.ones(4, 8))).backward()
+                train(model, optimizer, [torch.full((4, 8), torch.nan if step == bad else 1.0)])
+    """
+    samples = rig.run(tmp_path, source, world=1).samples
+    assert [each.loss_from for each in samples if isinstance(each, Spoilt)] == steps
+
+
+@pytest.mark.parametrize(("batches", "told"), [(100, 1), (99, 0)])
+def test_a_long_pass_counts_as_complete_only_with_its_last_batch(tmp_path, batches, told):
+    """The loop never asks for one more, so the loader cannot say that it is at its end."""
+    source = f"""
+        import itertools
+        from kit import *
+        model, optimizer = wrapped()
+        loader = DataLoader(data := dataset(800), 4, sampler=DistributedSampler(data))
+        for _ in range(2):
+            train(model, optimizer, (batch for (batch,) in itertools.islice(loader, {batches})))
+    """
+    assert sum(isinstance(each, Order) and each.rank == 0 for each in rig.run(tmp_path, source).samples) == told
