@@ -1,4 +1,4 @@
-"""How long `rankcall attach` takes to name a hang of four ranks on two hosts, under plain torchrun.
+"""How long `rankcall attach` takes to name a hang on two hosts, under plain torchrun.
 
     python benchmarks/attach.py
 
@@ -14,7 +14,8 @@ from rig import cluster, scenarios, verdict
 from support.lab import attaching
 from support.servers import Site
 
-HANGS = ("gather-on-main-only", "rank-stuck", "cable-cut")  # In the last, attach waits for a host that is silent.
+# In the last two, attach waits for a host that is silent, or whose ssh stalls.
+HANGS = ("gather-on-main-only", "rank-stuck", "cable-cut", "switch-drops-jumbo-frames")
 TRIES = 3
 TARGET = 10.0
 

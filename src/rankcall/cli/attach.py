@@ -2,44 +2,25 @@
 
 import argparse
 import os
-import re
-import shlex
-import subprocess
+import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import msgspec
 import psutil
 
 from rankcall.agent.attach.sample import sample_host
-from rankcall.cli import explain
+from rankcall.cli import attach_hosts, explain
 from rankcall.config.errors import invalid
-from rankcall.diagnose import agent_faults
 from rankcall.diagnose.job import attached, status
 from rankcall.diagnose.job.attached_launchers import why_waiting
 from rankcall.model import words
 from rankcall.model.attach import SAMPLES_FLAG, SampledHost, Search
 from rankcall.model.finding import Finding, Refusal, Report
-from rankcall.remote.command import rankcall_command
-from rankcall.remote.ssh.connection import OPTIONS
 from rankcall.report.status import table
 
-HOST_TIMEOUT = 30.0
-CONNECT_TIMEOUT = 6
 MAX_AT_ONCE = 128  # Hosts.
-MARK = b"rankcall-samples "  # A host's login scripts may print too.
-# OpenSSH's words for a connection that it cannot make, and for one that falls silent.
-_NO_CONNECTION = re.compile(r"ssh: connect to host .*(?:timed out|No route to host|unreachable)")
-_STALLED = re.compile(r"Connection to .* timed out")
-
-
-class _Unsampled(NamedTuple):
-    host: str
-    silent: bool
-    stalled: bool
-    warning: Finding
 
 
 def main(argv: list[str]) -> int:
@@ -50,21 +31,26 @@ def main(argv: list[str]) -> int:
     # py-spy is installed beside rankcall, whose environment need not be activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     if options.samples:
-        sys.stdout.buffer.write(b"\n" + MARK + msgspec.json.encode(sample_host(None, options.slurm_job)) + b"\n")
+        sampled = msgspec.json.encode(sample_host(None, options.slurm_job))
+        sys.stdout.buffer.write(b"\n" + attach_hosts.MARK + sampled + b"\n")
         return 0
-    commands = _commands(options.hosts, options.slurm_job)
+    commands = attach_hosts.commands(options.hosts, options.slurm_job)
     with ThreadPoolExecutor(MAX_AT_ONCE) as pool:
-        answers = pool.map(_ask, commands, commands.values())
+        asked = pool.map(attach_hosts.ask, commands, commands.values())
         local = [sample_host(options.pid)] if options.pid or not commands else []
-        remote = list(answers)
-    unsampled = [answer for answer in remote if isinstance(answer, _Unsampled)]
+        answers = list(asked)
+    remote = [answer.result for answer in answers]
     # This host may be among those named. Its own sample then stands, since the pid has picked the job there.
     hosts = {(each.host, *each.addresses): each for each in [*remote, *local] if isinstance(each, SampledHost)}
-    silent = [each.host for each in unsampled if each.silent]
     search = Search(
-        hosts=list(hosts.values()), silent=silent, stalled=[each.host for each in unsampled if each.stalled]
+        hosts=list(hosts.values()),
+        origin=socket.gethostname(),
+        silent=[each.host for each in answers if each.link == "silent"],
+        stalled=[each.host for each in answers if each.link == "stalled"],
+        small_packets=[each.host for each in answers if each.link == "small_packets"],
     )
-    explained = _judge(search, local if options.pid else search.hosts, [each.warning for each in unsampled])
+    troubles = [each for each in remote if isinstance(each, Finding)]
+    explained = _judge(search, local if options.pid else search.hosts, troubles)
     if explained.snapshot and not options.json:
         print(table(status.rows(explained.snapshot)))
     explain.show(explained, options.json, options.html)
@@ -111,41 +97,3 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_output_flags(parser)
     parser.add_argument(SAMPLES_FLAG, dest="samples", action="store_true", help=argparse.SUPPRESS)
     return parser
-
-
-def _commands(hosts: str, slurm_job: str) -> Mapping[str, Sequence[str]]:
-    """By host, the command that samples its ranks."""
-    sample = rankcall_command(["attach", SAMPLES_FLAG])
-    if not slurm_job:
-        # Of an option that is given twice, ssh takes the first.
-        ssh = ["ssh", f"-oConnectTimeout={CONNECT_TIMEOUT}", *(f"-o{option}" for option in OPTIONS), "--"]
-        return {host: [*ssh, host, shlex.join(sample)] for host in hosts.replace(",", " ").split()}
-    try:
-        job, _, nodes = _output(["squeue", "--noheader", "--format=%A %N", f"--jobs={slurm_job}"]).partition(" ")
-        names = _output(["scontrol", "show", "hostnames", nodes.strip()]).split() if nodes.strip() else []
-    except (OSError, subprocess.SubprocessError):
-        names = []
-    if not names:
-        raise invalid(f"Slurm knows no running job {slurm_job} here", "`squeue --me` lists your jobs.")
-    step = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1"]
-    return {name: [*step, f"--nodelist={name}", *sample, f"--slurm_job={job}"] for name in names}
-
-
-def _output(command: Sequence[str]) -> str:
-    return subprocess.run(command, capture_output=True, check=True, errors="replace", timeout=HOST_TIMEOUT).stdout
-
-
-def _ask(host: str, command: Sequence[str]) -> SampledHost | _Unsampled:
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=HOST_TIMEOUT)
-        for line in done.stdout.splitlines():
-            if line.startswith(MARK):
-                return msgspec.json.decode(line.removeprefix(MARK), type=SampledHost)
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    except subprocess.TimeoutExpired:
-        reason = f"It did not answer within {words.duration(HOST_TIMEOUT)}."
-    except (OSError, msgspec.DecodeError) as error:
-        reason = str(error)
-    fix = f"Check that {command[0]} reaches it without a password, and that {sys.executable} is there too."
-    warning = agent_faults.degraded(f"the ranks on {host} could not be sampled", reason, fix=fix)
-    return _Unsampled(host, bool(_NO_CONNECTION.search(reason)), bool(_STALLED.search(reason)), warning)

@@ -59,5 +59,7 @@ class Search(Struct, frozen=True, kw_only=True):
     """All that one `rankcall attach` has gathered."""
 
     hosts: Sequence[SampledHost]
+    origin: str = ""  # The host on which it runs.
     silent: Sequence[str] = ()  # Hosts to which ssh could make no connection.
     stalled: Sequence[str] = ()  # Hosts to which it connected, and then heard no more.
+    small_packets: Sequence[str] = ()  # Hosts that answered only when ssh kept to small packets, by their own names.

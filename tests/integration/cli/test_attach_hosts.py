@@ -1,7 +1,10 @@
 """`rankcall attach` on the lab's hangs, under plain torchrun on two hosts."""
 
 import dataclasses
+import json
+import re
 import shutil
+import sys
 
 import pytest
 
@@ -28,7 +31,7 @@ def cause_of(site, flags, codes):
     def found():
         report, _ = attaching.attach(site, flags)
         first = report["findings"][0] if report and report["findings"] else {"code": "", "severity": ""}
-        assert first["code"] in codes or first["severity"] != "error", first
+        assert first["code"] in codes or first["severity"] != "error", json.dumps(report["findings"], indent=1)
         return first["code"] in codes and first
 
     return until(found, 60)
@@ -51,6 +54,29 @@ def test_hang_gets_its_cause_its_rank_and_its_lines(site, name):
     assert judge.blamed_lines(scenario) <= places
     if scenario.stage == "watchdog":
         assert not any((host.home / "ended").exists() for host in lab.hosts), "attach must leave the job running"
+
+
+@pytest.mark.parametrize("deaf", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_tunnel_that_drops_packets_of_the_usual_size_is_named_though_ssh_stalls_too(site, deaf):
+    lab = site(2, sshd=[])
+    for host in lab.hosts:
+        host.ip("link set eth0 gso_max_segs 1")
+    rule = "iif eth0 meta length > 1400 drop"
+    lab.hosts[deaf].nft(f"table inet tunnel {{\nchain input {{\ntype filter hook input priority -1\n{rule}\n}}\n}}")
+    attaching.start(Scenario("tunnel", "preflight", "", job="healthy.py endless"), lab)
+    cause = cause_of(lab, attaching.all_hosts(lab), ["mtu-mismatch"])
+    assert "ssh from node0 to node1 got an answer only when it kept to small packets." in cause["evidence"]
+
+
+@pytest.mark.slow
+def test_host_that_is_only_slow_to_answer_is_not_said_to_drop_packets(site):
+    """Both tries wait for the same thing, as they would for a file server, and the second is a little quicker."""
+    lab = site(2, sshd=[])
+    waits = "cd; if mkdir first; then sleep 6; touch ready; sleep 0.3; fi; until [ -e ready ]; do sleep 0.05; done"
+    lab.start_sshd(1, bashrc=waits)
+    asks = "from rankcall.cli.attach_hosts import *; print(repr(ask('node1', commands('node1', '')['node1'])))"
+    assert re.search(r"result=SampledHost.*link=''", lab.run([sys.executable, "-c", asks]))
+    assert (lab.hosts[1].home / "sshd.log").read_text().count("Accepted publickey") == 2
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from rankcall.diagnose.hang import call_names
 from rankcall.diagnose.job import stalled
-from rankcall.diagnose.job.attached_network import broken_path
+from rankcall.diagnose.job.attached_network import broken_path, narrow_path
 from rankcall.diagnose.locations import locations
 from rankcall.model import words
 from rankcall.model.attach import SampledJob, Search
@@ -86,7 +86,7 @@ def _hang(
     if free:
         fix = f"If it stays at that line, look for an endless loop, or for a wait for its GPU. {_TO_PROVE}"
         return _awaited(Code.RANK_BUSY, "working", free, waiting, fix).at(Severity.WARNING)
-    return broken_path(parts, waiting, unseen, search) or _all_waiting(waiting, unseen)
+    return broken_path(parts, waiting, unseen, search) or _all_waiting(waiting, unseen, search)
 
 
 def _sampled(views: Sequence[RankView]) -> str:
@@ -107,7 +107,7 @@ def _awaited(code: Code, state: str, culprits: Sequence[RankView], waiting: Sequ
     )
 
 
-def _all_waiting(views: Sequence[RankView], unseen: Sequence[int]) -> Finding:
+def _all_waiting(views: Sequence[RankView], unseen: Sequence[int], search: Search) -> Finding:
     by_call: dict[str, list[RankView]] = {}
     for view in views:
         by_call.setdefault(_call(view), []).append(view)
@@ -116,7 +116,7 @@ def _all_waiting(views: Sequence[RankView], unseen: Sequence[int]) -> Finding:
     places = [place for side in sides for place in locations((view, view.stack) for view in side)[:4]]
     if len(sides) == 1 or by_call.keys() <= _TRANSFERS or unseen:
         fix = "Their shapes, groups or order may differ, which a stack does not show, or the network may be broken."
-        return Finding(
+        return narrow_path(views, search) or Finding(
             code=Code.RANK_STUCK,
             severity=Severity.WARNING,
             summary=words.listing(said, 3) + ("" if unseen else ", and no rank is missing"),
