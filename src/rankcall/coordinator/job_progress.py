@@ -41,7 +41,7 @@ class _Rank:
         if (progress.steps, _amount(progress)) == (earlier.steps, _amount(earlier)):
             return None
         self.moved_at = self.counted_at = now
-        at = progress.clock / 1000 or now  # An older recording has only the time at which a report arrived.
+        at = progress.clock / 1000
         (began, start), of_steps = self._lap_began or (at, None), bool(progress.steps)
         # A count falls when a group is destroyed, or when a rank's shell runs a second script.
         if start is None or bool(start.steps) != of_steps or _amount(progress) < _amount(earlier):
