@@ -66,3 +66,31 @@ def test_a_long_pass_counts_as_complete_only_with_its_last_batch(tmp_path, batch
             train(model, optimizer, (batch for (batch,) in itertools.islice(loader, {batches})))
     """
     assert sum(isinstance(each, Order) and each.rank == 0 for each in rig.run(tmp_path, source).samples) == told
+
+
+def test_a_read_that_a_gpu_finishes_late_is_taken_at_the_next_backward_pass(tmp_path):
+    """The GPU is made up: each read gets an event, and the script says when the events are done."""
+    source = """
+        import types
+        from kit import *
+        device, events = sys.modules["_rankcall_probe.training.device"].Device, []
+
+        def read(self, *arguments, original=device.read):
+            original(self, *arguments)
+            events.append(event := types.SimpleNamespace(done=False, query=lambda: event.done))
+            self.reads[-1][0].append(event)
+
+        device.read = read
+        model, optimizer = wrapped()
+        for step, batch in enumerate(own_batches(200), 1):
+            if finishes := step % 4 == 0:
+                for event in events:
+                    event.done = True
+            loss_of(model(batch * (torch.nan if step == 118 else 1))).backward()
+            assert not (finishes and sys.modules["_rankcall_probe.training.hooks"]._checks.device.reads), step
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    samples = [each for each in rig.run(tmp_path, source).samples if each.rank == 0]
+    assert [each.step for each in samples if isinstance(each, Print)] == [*range(1, 65), 87, 116, 145, 174]
+    assert [each.loss_from for each in samples if isinstance(each, Spoilt)] == [118]

@@ -85,11 +85,10 @@ class Checks:
                 watch.arranged = None
 
     def forward(self, arguments: Any, keywords: Any) -> None:
-        wrapper, tally = arguments[0], self.tally
-        ddp = tally.ddp if tally.ddp and tally.ddp.wrapper() is wrapper else self.wrappers.ddps.get(id(wrapper))
+        ddp = self.wrappers.ddps.get(id(arguments[0]))
         if ddp is not None and self.on and self.is_grad_enabled():
-            ddp.forward(wrapper)
-            if tally.iterator is nobody and self.loaders.fresh:
+            ddp.forward(arguments[0])
+            if self.tally.iterator is nobody and self.loaders.fresh:
                 self.loaders.forward((arguments[1:], keywords))
 
     def backward(self, arguments: Any, caller: FrameType) -> None:
@@ -110,6 +109,8 @@ class Checks:
                 del tally.losses[0]
         if tally.iterator is nobody:
             self.loaders.backward(loss)
+        if tally.steps >= tally.until:  # Else no read was under way. A whole step may take minutes.
+            self._collect()
 
     def loading(self, arguments: Any, keywords: Any) -> None:
         if arguments:
@@ -153,7 +154,8 @@ class Checks:
             self.nests = True
             return
         self._catch_up()
-        self.stepping, self.current, self.tally.optimizer = id(frame), None, nobody
+        self.tally.optimizer, self.tally.until = nobody, 0
+        self.stepping, self.current = id(frame), None
         watch = self._watch(optimizer, frame)
         if watch is not None and not watch.run.advance():
             return
