@@ -78,6 +78,7 @@ class RankView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     model: ModelShape | None = None
     sharded: Sequence[tuple[str, int]] = ()  # FSDP2 modules and the elements that each gathers; two of each size.
     unused: Sequence[str] = ()  # Parameters that got no gradient in its last backward pass, and that DDP waits for.
+    unguarded: bool = False  # It has spawned a process, which imports the script again, and that has no main guard.
     phase: str = ""  # The Trainer's: "training", "evaluation" or "saving".
     step: int | None = None
     # What an outsider sees.

@@ -87,7 +87,8 @@ class Session:
         self.failed = True
         view = self._view()
         with contextlib.suppress(Exception):  # The stack has unwound, so the model is in the exception's frames.
-            view["sharded"] = model_state.sharded_modules(stacks.frames_of(error))
+            frames = stacks.frames_of(error)
+            view.update(unguarded=stacks.spawns_unguarded(frames), sharded=model_state.sharded_modules(frames))
         self._send("view", **self.exits.failure(error), **view)
 
     def exiting(self, status: object, frame: FrameType) -> None:
@@ -286,7 +287,8 @@ class Session:
         handled = threads.handled_error(self.process.main) or self.exits.uncaught()
         view["handling"] = stacks.describe_error(handled) if handled else None
         view["notes"] = [self.exits.dead_thread] if self.exits.dead_thread else []
-        view.update(lock=stacks.awaited_lock(frames), **stacks.trainer_state(frames))
+        view.update(lock=stacks.awaited_lock(frames), unguarded=stacks.spawns_unguarded(frames))
+        view.update(stacks.trainer_state(frames))
         with contextlib.suppress(Exception):  # A lazy module's parameters have no shape yet.
             view["model"] = stacks.wrapped_model(frames)
         with contextlib.suppress(Exception):  # It asks torch's private names.

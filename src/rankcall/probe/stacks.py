@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 import traceback
 import zlib
 from types import FrameType
@@ -42,6 +43,8 @@ _COLLECTIVES = {
 }
 # Libraries that take a lock by polling, and the attribute that holds its path.
 _LOCKS = {"/filelock/": "lock_file", "/torch/utils/file_baton.py": "lock_file_path"}
+# Python imports these when it starts a process that will import the script again.
+_SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 
 started_in = ""  # The working folder, before the script can change it.
 
@@ -191,6 +194,18 @@ def awaited_lock(frames: Sequence[FrameType]) -> str:
             if path:
                 return os.path.abspath(str(path))
     return ""
+
+
+def spawns_unguarded(frames: Sequence[FrameType]) -> bool:
+    """Whether a child process has been started that must import the script again, and the script has no main guard."""
+    tops = [each.f_code for each in frames if each.f_code.co_name == "<module>" and _is_main(each)]
+    if not tops or tops[-1].co_filename.endswith("__main__.py") or sys.modules.keys().isdisjoint(_SPAWNERS):
+        return False
+    return "__main__" not in tops[-1].co_consts and "__mp_main__" not in tops[-1].co_consts
+
+
+def _is_main(frame: FrameType) -> bool:
+    return frame.f_globals is getattr(sys.modules.get("__main__"), "__dict__", None)
 
 
 def frames_of(error: BaseException) -> list[FrameType]:

@@ -63,10 +63,11 @@ def forked(case, job, policy):
     return Result(f"{outcome.log}\n{cause}", False, cause.code.value, cause.fix, "\n".join(cause.evidence))
 
 
-def under_rankcall(case, job, _):
+def under_rankcall(case, job, policy):
     write_script(case, job)
+    flags = "".join(f" --{name} {value}" for name, value in policy.items())
     with contextlib.closing(Bench(job.folder)) as bench:
-        launch = bench.start(f"torchrun --standalone --nproc_per_node {job.world} job.py", job.env)
+        launch = bench.start(f"torchrun --standalone --nproc_per_node {job.world}{flags} job.py", job.env)
         if launch.wait() == 0:
             return Result(launch.stdout, True)
     return Result(launch.stderr, False, launch.cause["code"], launch.cause["fix"], "\n".join(launch.cause["evidence"]))

@@ -111,6 +111,17 @@ CASES = [
         policy={"hang_timeout": 12},
     ),
     Case(
+        Remedy.NO_FORK,
+        GUARDED.replace(" if RANK == 0 else contextlib.nullcontext()", ""),
+        {"`num_workers=0`": edit('num_workers=1, multiprocessing_context="fork"', "num_workers=0")},
+        name="on-every-rank",
+        code="job-stalled",
+        says="loader worker",
+        joined=False,
+        start="rankcall",
+        policy={"hang_timeout": 12},
+    ),
+    Case(
         Remedy.NO_WORKERS,
         GUARDED.replace('multiprocessing_context="fork"', "timeout=3").replace(
             " if RANK == 0 else contextlib.nullcontext()", ""

@@ -71,6 +71,22 @@ CASES = [
         {"`num_workers=0`": edit("num_workers=1", "num_workers=0")},
     ),
     Case(
+        Remedy.CHILD_DIED,
+        """
+        def leave(worker):
+            os._exit(1)
+
+        if __name__ == "__main__":
+            dist.init_process_group("gloo")
+            workers = {"num_workers": 1, "multiprocessing_context": "spawn"}
+            train(batches=torch.utils.data.DataLoader(BATCHES[0], 2, worker_init_fn=leave, **workers))
+        """,
+        {"`num_workers=0`": edit("**workers", "num_workers=0")},
+        name="spawned-behind-a-guard",
+        joined=False,
+        start="rankcall",
+    ),
+    Case(
         Remedy.MAIN_GUARD,
         """
         def main():
@@ -83,6 +99,42 @@ CASES = [
         {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')},
         joined=False,
         start="torchrun",
+    ),
+    Case(
+        Remedy.MAIN_GUARD,
+        """
+        def main():
+            loader = torch.utils.data.DataLoader(BATCHES[0], 2, num_workers=1, multiprocessing_context="forkserver")
+            batches = list(loader)
+            dist.init_process_group("gloo")
+            train(batches=batches)
+
+        main()  # At the top level.
+        """,
+        {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')},
+        name="worker-dies",
+        says="no main guard",
+        joined=False,
+        start="rankcall",
+    ),
+    Case(
+        Remedy.MAIN_GUARD,
+        """
+        def main():
+            dist.init_process_group("gloo")
+            if dist.get_rank() == 0:  # Its worker waits for a rank 1 of its own.
+                list(torch.utils.data.DataLoader(BATCHES[0], 2, num_workers=1, multiprocessing_context="spawn"))
+            train()
+
+        main()  # At the top level.
+        """,
+        {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')},
+        name="worker-waits",
+        code="rank-stuck",
+        says="no main guard",
+        joined=False,
+        start="rankcall",
+        policy={"hang_timeout": 15},
     ),
     Case(
         Remedy.PICKLABLE,

@@ -107,6 +107,7 @@ class View(Message, frozen=True):
     lock: str = ""
     sharded: Sequence[tuple[str, int]] = ()
     unused: Sequence[str] = ()
+    unguarded: bool = False
     raised: Raised | None = None
     failure: Failure | None = None
     handling: Raised | None = None

@@ -188,6 +188,7 @@ class Slot:
             model=failure.model,
             sharded=known.sharded,
             unused=known.unused,
+            unguarded=known.unguarded,
             phase=failure.phase,
             step=failure.step,
             pid=self.pid,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
+from rankcall.diagnose import remedies
 from rankcall.diagnose.hang import call_names
 from rankcall.diagnose.job import status
 from rankcall.diagnose.locations import locations
@@ -39,7 +40,7 @@ def job_stalled(views: Sequence[RankView], channels: Mapping[int, str]) -> Findi
     for view in views:
         by_awaited.setdefault(awaited(channels.get(view.rank, "")), []).append(view.rank)
     waits = [f"{call_names.verb(ranks, 'waits', 'wait')} for {what}." for what, ranks in by_awaited.items() if what]
-    return Finding(
+    finding = Finding(
         code=Code.JOB_STALLED,
         severity=Severity.WARNING,
         certainty=Certainty.LIKELY,
@@ -49,6 +50,7 @@ def job_stalled(views: Sequence[RankView], channels: Mapping[int, str]) -> Findi
         fix="See what that line waits for, such as a file server, a loader worker or a lock. If it is only slow, the "
         "job goes on by itself. With --hang_timeout and --max_restarts, such a stall starts the job again.",
     )
+    return remedies.advised(finding, remedies.for_stall(views))
 
 
 def with_places(cause: Finding, snapshot: JobSnapshot, idle: float) -> Finding:

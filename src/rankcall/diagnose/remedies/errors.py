@@ -24,6 +24,7 @@ _COMPILERS_CACHE = re.compile(r"triton/(?:runtime/cache|compiler/compiler)\.py:|
 # A loader's worker hands over each tensor through a socket of its own.
 _RECEIVES_A_BATCH = re.compile(r"torch/multiprocessing/reductions\.py:rebuild_storage_fd")
 _CONNECTION_LOST = ("FileNotFoundError", "ConnectionResetError", "ConnectionRefusedError", "EOFError")
+_STARTS_A_CHILD = re.compile(r"/multiprocessing/(?:popen_\w+|forkserver)\.py:")
 _READERS = re.compile(
     r"torch/serialization\.py:_?load|safetensors/\w+\.py:load|numpy/lib/\w+\.py:load|:from_pretrained"
 )
@@ -37,6 +38,8 @@ def for_error(views: Sequence[RankView], snapshot: JobSnapshot) -> Advice | None
     seen: list[str] = []
     if remedy is Remedy.UNUSED_PARAMETERS:
         return hangs.unused_parameters(views) or Advice(remedy)
+    if _lost_a_child(remedy, views[0]) and (advice := hangs.main_guard(views[0])):
+        return advice
     if _is_in(views[0], _DEEPSPEED_CONFIG) and (_is_in(views[0], _BASE64) or "UnicodeDecodeError" in error):
         remedy, seen = Remedy.MISSING_FILE, ["DeepSpeed found no config file at that path, and took it for base64."]
     elif special := _by_the_stack(remedy, views[0]):
@@ -55,6 +58,11 @@ def for_error(views: Sequence[RankView], snapshot: JobSnapshot) -> Advice | None
     if remedy is None and len(views) > 1 and _spares_rank_0(snapshot) and _only_on_other_nodes(views, snapshot):
         return Advice(Remedy.NODE_DIFFERS)
     return Advice(remedy, seen) if remedy else None
+
+
+def _lost_a_child(remedy: Remedy | None, view: RankView) -> bool:
+    is_cut_off = view.raised is not None and view.raised.type in (*_CONNECTION_LOST, "BrokenPipeError")
+    return remedy is Remedy.CHILD_DIED or (is_cut_off and _is_in(view, _STARTS_A_CHILD))
 
 
 def _by_the_stack(remedy: Remedy | None, view: RankView) -> Remedy | None:

@@ -18,6 +18,7 @@ _BACKWARD = re.compile(r"torch/autograd/\w+\.py:\w*backward")
 _FORWARD = re.compile(r"torch/nn/modules/module\.py:\w*_call_impl")
 _DDP_FORWARD = re.compile(r"torch/nn/parallel/distributed\.py:(?:_pre_)?forward")
 _FETCHING = re.compile(r"torch/utils/data/_utils/fetch\.py:")
+_AWAITS_A_CHILD = re.compile(r"torch/utils/data/dataloader\.py:|/multiprocessing/")
 _SAVES = re.compile(r"save(?:_\w+)?|async_save|(?:get_|full_)?(?:\w+_)?state_dict")
 _TAKES_A_LOCK = re.compile(r"(?i)^with\b.*(?:\b|_)(?:r?lock|mutex)|\.acquire\(")
 
@@ -71,8 +72,10 @@ def for_mismatch(sides: Sequence[Sequence[tuple[RankView, Call | None]]]) -> Adv
 
 
 def for_stall(awaited: Sequence[RankView]) -> Advice | None:
-    """`awaited` are idle ranks that the others wait for."""
+    """`awaited` are idle ranks that the others wait for, or else all ranks."""
     for view in awaited:
+        if passes_through(view.stack, _AWAITS_A_CHILD) and (advice := main_guard(view)):
+            return advice
         if worker := next(filter(_waits_for_a_lock, view.helpers), None):
             seen = (
                 f"Rank {view.rank}'s loader worker (pid {worker.pid}) seems to wait for a lock. If another thread held "
@@ -80,6 +83,12 @@ def for_stall(awaited: Sequence[RankView]) -> Advice | None:
             )
             return Advice(Remedy.NO_FORK, [seen])
     return None
+
+
+def main_guard(view: RankView) -> Advice | None:
+    """For a rank that waits for a child process, or has lost one."""
+    seen = f"Rank {view.rank} has spawned a process, which runs the whole script again: it has no main guard."
+    return Advice(Remedy.MAIN_GUARD, [seen]) if view.unguarded else None
 
 
 def unused_parameters(views: Iterable[RankView]) -> Advice | None:
