@@ -121,8 +121,9 @@ CASES = [
         Remedy.MAIN_GUARD,
         """
         def main():
-            dist.init_process_group("gloo")
-            if dist.get_rank() == 0:  # Its worker waits for a rank 1 of its own.
+            # On the ranks' own store a worker would hang or crash, by chance. On one of its own it always waits.
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{os.getppid()}", world_size=2, rank=RANK)
+            if RANK == 0:
                 list(torch.utils.data.DataLoader(BATCHES[0], 2, num_workers=1, multiprocessing_context="spawn"))
             train()
 
