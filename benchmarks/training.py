@@ -6,7 +6,8 @@ Two runs of one job differ by more than 1%, so the cost is measured within one r
 
 - In the training thread. The job takes a step with the probe's hooks in place, and one with them taken out, in turn.
   The figure is the mean difference after step 64, so it includes the steps at which the weights are sampled.
-- Beside it. The probe's thread in each rank, the agent and its helpers are timed while the hooks are in place.
+- Beside it. The probe's thread in each rank, the agent and its helpers are timed over the whole run, so that the
+  watchdog's audits, which come at ever longer intervals, are all counted.
 
 It needs Linux, and two idle cores.
 """
@@ -27,7 +28,7 @@ from typing import Any
 STEP = 0.010
 RANKS = 2
 TARGET = 0.01
-BESIDE_SHARE = 0.15  # Of the time, for the second part.
+PLAIN_SHARE = 0.15  # Of the time. These last steps all have the hooks, and give the time of a step.
 
 
 def probe_hooks(train: Callable[[], object]) -> Callable[[bool], None]:
@@ -108,16 +109,6 @@ def job(seconds: float) -> None:
         train(source, 3)
         dist.broadcast(step.fill_(train(source, block, time.perf_counter)), 0)
 
-    switch, differences = probe_hooks(lambda: train(source, block)), []
-    order = random.Random(0)  # The same on both ranks.
-    for _ in range(max(2, round(seconds * (1 - BESIDE_SHARE) / (2 * block * step.item())))):
-        times = {True: 0.0, False: 0.0}
-        for on in (on for _ in range(block) for on in order.sample([True, False], 2)):
-            switch(on)
-            times[on] += train(source, 1)
-        differences.append((times[True] - times[False]) / block)  # A block holds one sample.
-    switch(True)
-
     agent = psutil.Process(os.getppid())
     helpers = [agent.pid, *(each.pid for each in agent.children(recursive=True) if "--rank" not in each.cmdline())]
     probe = sys.modules["_rankcall_probe.state"].process.session.thread
@@ -125,12 +116,21 @@ def job(seconds: float) -> None:
     def beside() -> list[float]:
         return [time.clock_gettime(time.pthread_getcpuclockid(probe)), sum(map(cpu_seconds, helpers))]
 
-    steps, before = round(seconds * BESIDE_SHARE / step.item()), beside()
-    wall = train(source, steps, time.perf_counter)
+    began, at_first = time.perf_counter(), beside()
+    switch, differences = probe_hooks(lambda: train(source, block)), []
+    order = random.Random(0)  # The same on both ranks.
+    for _ in range(max(2, round(seconds * (1 - PLAIN_SHARE) / (2 * block * step.item())))):
+        times = {True: 0.0, False: 0.0}
+        for on in (on for _ in range(block) for on in order.sample([True, False], 2)):
+            switch(on)
+            times[on] += train(source, 1)
+        differences.append((times[True] - times[False]) / block)  # A block holds one sample.
+    switch(True)
+
+    wall = train(source, round(seconds * PLAIN_SHARE / step.item()), time.perf_counter)
     # These follow the clock and not the steps, so they are scaled to a step of exactly 10 ms.
-    in_probe, in_agent = (
-        (after - earlier) * STEP / (steps * wall) for after, earlier in zip(beside(), before, strict=True)
-    )
+    share = STEP / (time.perf_counter() - began)
+    in_probe, in_agent = ((after - earlier) * share for after, earlier in zip(beside(), at_first, strict=True))
     figures = {"differences": differences, "probe": in_probe, "agent": in_agent, "step": wall}
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(figures))
     dist.barrier()
