@@ -21,6 +21,8 @@ WANDB = """
 """
 ONLINE = {"WANDB_MODE": "online", "WANDB_ERROR_REPORTING": "false", "HOME": "{folder}", "no_proxy": "127.0.0.1"}
 
+ADD_THE_GUARD = {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')}
+
 CASES = [
     Case(
         Remedy.NO_GROUP,
@@ -96,7 +98,7 @@ CASES = [
 
         main()  # At the top level.
         """,
-        {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')},
+        ADD_THE_GUARD,
         joined=False,
         start="torchrun",
     ),
@@ -111,7 +113,7 @@ CASES = [
 
         main()  # At the top level.
         """,
-        {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')},
+        ADD_THE_GUARD,
         name="worker-dies",
         says="no main guard",
         joined=False,
@@ -129,7 +131,7 @@ CASES = [
 
         main()  # At the top level.
         """,
-        {'`if __name__ == "__main__":`': edit("main()  #", 'if __name__ == "__main__":\n    main()  #')},
+        ADD_THE_GUARD,
         name="worker-waits",
         code="rank-stuck",
         says="no main guard",

@@ -7,7 +7,7 @@ from rankcall.diagnose.locations import locations
 from rankcall.model import words
 from rankcall.model.attach import SampledJob, Search
 from rankcall.model.codes import Code
-from rankcall.model.finding import Finding, Severity
+from rankcall.model.finding import Finding, Location, Severity
 from rankcall.model.ranks import RankView
 
 USUAL_MTU = 1500
@@ -31,8 +31,7 @@ def broken_path(
         + (" as it connects." if each.connecting else f", with {words.size(each.backlog)} to send.")
         for rank, host, each in stuck[:4]
     ]
-    places = locations((view, view.stack) for view in waiting)[:4]
-    waits = call_names.verb([view.rank for view in waiting], "waits", "wait")
+    waits, places = _waits(waiting)
     if unseen and search.silent:
         return Finding(
             code=Code.NODE_LOST,
@@ -65,15 +64,21 @@ def narrow_path(waiting: Sequence[RankView], search: Search) -> Finding | None:
     """Only ssh shows the fault: the ranks' own connection may have timed out by now."""
     if not (narrow := _behind_small_packets(search)):
         return None
-    waits = call_names.verb([view.rank for view in waiting], "waits", "wait")
+    waits, places = _waits(waiting)
     return Finding(
         code=Code.MTU_MISMATCH,
         severity=Severity.WARNING,
         summary=f"{waits}, and large packets do not seem to cross between {search.origin} and {words.listing(narrow)}",
-        locations=locations((view, view.stack) for view in waiting)[:4],
+        locations=places,
         evidence=[_ssh_needed(narrow, search), "The ranks may use another network than ssh does."],
         fix=f"On {search.origin}, try `ping -M do -s SIZE` to that host, with its MTU less {HEADERS}. {_LOWER_MTU}",
     )
+
+
+def _waits(waiting: Sequence[RankView]) -> tuple[str, Sequence[Location]]:
+    """The words that a summary begins with, and the ranks' lines."""
+    places = locations((view, view.stack) for view in waiting)[:4]
+    return call_names.verb([view.rank for view in waiting], "waits", "wait"), places
 
 
 def _behind_small_packets(search: Search) -> Sequence[str]:

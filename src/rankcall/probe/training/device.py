@@ -44,7 +44,8 @@ class Device:
         tensor = self._readable(tensor) if self.is_free() else None
         if tensor is None or tensor.numel() != 1:
             return None
-        return (tensor.detach().reshape(()) if tensor.dim() else tensor.detach()).clone()
+        tensor = tensor.detach()
+        return (tensor.reshape(()) if tensor.dim() else tensor).clone()
 
     def checksums(self, tensors: Sequence[Any]) -> list[Any]:
         """The sum of each one's bits as integers. Unlike a sum of floats, it is the same in any order, on any chip."""

@@ -10,13 +10,14 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from . import batches
 from .outbox import stack_of
+from .replicas import MIN_SPLIT_BATCHES
 from .tally import Tally, nobody
 
 READ_BATCHES = 12  # At the start of a pass; more where two rounds of the workers need it.
 MAX_READ = 256  # Batches in the life of a process.
 KEPT_INDICES = 64
 # Once so many batches of a pass have been trained on, the rest teach the checks nothing new: at most, and at least.
-FIRST_BATCHES, FEW_BATCHES = 16, 4
+FIRST_BATCHES, FEW_BATCHES = 16, MIN_SPLIT_BATCHES
 
 
 class Epoch:
@@ -38,7 +39,7 @@ class Epoch:
         # Another sampler's length may be costly, or draw random numbers.
         plain = shufflers and all(type(each).__module__.startswith("torch.") for each in samplers)
         self.length = len(iterator._index_sampler) if plain else 0
-        self.dataset: Callable[[], Any] = lambda: None
+        self.dataset: Callable[[], Any] = nobody
         for identity in (*samplers[-1:], iterator._dataset):  # A list has no weak reference; its sampler stands for it.
             with contextlib.suppress(TypeError):
                 self.dataset = weakref.ref(identity)
