@@ -104,10 +104,9 @@ def job(seconds: float) -> None:
         return (clock() - began) / steps
 
     size, step = 64, torch.zeros(())
-    for _ in range(8):  # Finds the batch size at which a step takes 10 ms.
+    for _ in range(16):  # Finds the batch size at which a step takes 10 ms.
         source = batches(size := round(min(2048, max(1, size * STEP / step.item()))) if step else size)
-        train(source, 3)
-        dist.broadcast(step.fill_(train(source, block, time.perf_counter)), 0)
+        dist.broadcast(step.fill_(statistics.median(train(source, 1, time.perf_counter) for _ in range(block))), 0)
 
     agent = psutil.Process(os.getppid())
     helpers = [agent.pid, *(each.pid for each in agent.children(recursive=True) if "--rank" not in each.cmdline())]

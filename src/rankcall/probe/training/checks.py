@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 from types import FrameType
@@ -47,8 +48,7 @@ class Watch:
 class Checks:
     def __init__(self, torch: Any, tally: Tally, recorded: Recorded, hide: Callable[[Any], None]) -> None:
         self.tally, self.recorded = tally, recorded
-        self.tensor, self.dispatch_modes = torch.Tensor, torch._C._len_torch_dispatch_stack
-        self.is_grad_enabled, self.graph_task = torch.is_grad_enabled, torch._C._current_graph_task_id
+        self.graph_task = torch._C._current_graph_task_id
         self.on = set(CODES) - set(os.environ.get("RANKCALL_PROBE_IGNORE", "").split(","))
         self.outbox, self.device, self.wrappers = Outbox(), Device(torch), Wrappers(torch)
         self.loaders = Loaders(torch, tally, reads=DUPLICATED in self.on)
@@ -56,6 +56,9 @@ class Checks:
         self.watches: dict[int, Watch] = {}  # By the optimizer's id.
         self.ended: list[Watch] = []  # Of optimizers whose id another has taken.
         self.scales: dict[int, Scale] = {}
+        # Since the last step, or else those that led to it.
+        self.losses: collections.deque[Any] = collections.deque(maxlen=MAX_LOSSES)
+        self.losses_used = False
         self.stepped: set[int] = set()  # The optimizers that have had their turn in this step.
         self.stepping = 0  # The id of the frame of the outermost step under way.
         self.nests = False  # Whether one step has run inside another.
@@ -78,7 +81,7 @@ class Checks:
 
     # Events.
 
-    def wrapping(self, arguments: Any, keywords: Any) -> None:
+    def wrapping(self, arguments: Any, caller: FrameType) -> None:
         if self.on:
             self.wrappers.wrapping(arguments[0], arguments[1], self.replicas.load_count)
             for watch in self.watches.values():
@@ -86,33 +89,26 @@ class Checks:
 
     def forward(self, arguments: Any, keywords: Any) -> None:
         ddp = self.wrappers.ddps.get(id(arguments[0]))
-        if ddp is not None and self.on and self.is_grad_enabled():
-            ddp.forward(arguments[0])
-            if self.tally.iterator is nobody and self.loaders.fresh:
+        if ddp is not None and self.on:
+            if self.tallied and self.tallied.ddp is ddp:
+                self._catch_up()
+                self.tally.awaits_forward = True
+            ddp.forward(arguments[0].require_backward_grad_sync)
+            if self.loaders.fresh:
                 self.loaders.forward((arguments[1:], keywords))
 
     def backward(self, arguments: Any, caller: FrameType) -> None:
         # `autograd.grad` comes this way too, and so do the backward passes that checkpointing runs inside another.
         if not self.on or caller.f_code.co_name != "backward" or self.graph_task() != -1:
             return
-        outputs, tally, loss = arguments[0], self.tally, None
-        if tally.losses_used:
-            tally.losses, tally.losses_used = [], False
-        if len(outputs) == 1 and (NOT_FINITE in self.on or self.loaders.fresh):
-            output = outputs[0]
-            is_plain = type(output) is self.tensor and output.is_cpu and not (output.ndim or self.dispatch_modes())
-            loss = output.item() if is_plain else self.device.scalar(output)
-            loss = None if is_plain and type(loss) is not float else loss
-        if loss is not None:
-            tally.losses.append(loss)
-            if len(tally.losses) > MAX_LOSSES:
-                del tally.losses[0]
-        if tally.iterator is nobody:
-            self.loaders.backward(loss)
-        if tally.steps >= tally.until:  # Else no read was under way. A whole step may take minutes.
-            self._collect()
+        self._catch_up()
+        outputs, is_wanted = arguments[0], NOT_FINITE in self.on or self.loaders.fresh
+        loss = self.device.scalar(outputs[0]) if is_wanted and len(outputs) == 1 else None
+        self._note_loss(loss)
+        self.loaders.backward(loss)
+        self._collect()  # A whole step may take minutes.
 
-    def loading(self, arguments: Any, keywords: Any) -> None:
+    def loading(self, arguments: Any, caller: FrameType) -> None:
         if arguments:
             self._run(DIVERGED, self.replicas.loading, arguments[0])
             if id(arguments[0]) in self.watches:  # A job that goes back to a checkpoint repeats an epoch on purpose.
@@ -125,15 +121,16 @@ class Checks:
             self._catch_up()
             self._run(DIVERGED, self.replicas.scheduling, watch.run)
 
-    def scaling(self, arguments: Any, keywords: Any) -> None:
+    def scaling(self, arguments: Any, caller: FrameType) -> None:
         scaler = arguments[0]
         if NOT_FINITE in self.on and scaler.is_enabled():
+            self._catch_up()
             scale = self.scales.get(id(scaler))
             if (scale is None or scale.scaler() is not scaler) and len(self.scales) < MAX_RUNS:
                 scale = self.scales[id(scaler)] = Scale(scaler, self.device, self.outbox)
             if scale is not None:
-                self._run(NOT_FINITE, scale.updating, scaler, self.tally.losses[-1] if self.tally.losses else None)
-            self.tally.losses_used = True  # Those of a skipped step have led to nothing.
+                self._run(NOT_FINITE, scale.updating, scaler, self.losses[-1] if self.losses else None)
+            self.losses_used = True  # Those of a skipped step have led to nothing.
             self._collect()
 
     def dealt(self, iterator: Any, indices: Any) -> None:
@@ -153,8 +150,7 @@ class Checks:
         if self.stepping and any(outer.f_code is frame.f_code for outer in stacks.chain(frame.f_back)):
             self.nests = True
             return
-        self._catch_up()
-        self.tally.optimizer, self.tally.until = nobody, 0
+        self._take_from_tally()
         self.stepping, self.current = id(frame), None
         watch = self._watch(optimizer, frame)
         if watch is not None and not watch.run.advance():
@@ -188,8 +184,8 @@ class Checks:
 
     def lone_step(self, *_: None) -> None:
         """Stands for `before_step` and `after_step` at a step between two samples that the tally has declined."""
-        self._catch_up()
-        watch, self.tally.optimizer = self.previous, nobody
+        self._take_from_tally()
+        watch = self.previous
         assert watch is not None
         watch.run.step += 1
         self.tally.steps += 1
@@ -199,32 +195,57 @@ class Checks:
         self._hand_to_tally(watch)
 
     def _hand_to_tally(self, watch: Watch) -> None:
-        """Lets the tally count the steps up to the next sample. It declines the last, which must end this."""
+        """Lets the tally count the steps up to the next sample."""
         tally, left = self.tally, watch.run.next - watch.run.step - 1
         if left <= 0:
             return
+        tally.optimizer = watch.run.optimizer
         parts = [part for part in watch.reduced if part.active]
-        is_plain = len(parts) <= 1 and not (self.device.reads or (parts and parts[0].unreduced_from))
-        tally.optimizer, tally.until = watch.run.optimizer, tally.steps + left - 1 if is_plain else 0
-        self.tallied = part = parts[0] if parts else None
-        tally.ddp = part.ddp if part else None
-        if part:
-            tally.forwards, tally.synced_forwards = part.forwards, part.synced_forwards
+        if len(parts) > 1 or (parts and parts[0].unreduced_from) or self.device.reads or self.loaders.latest:
+            return
+        tally.left, tally.loss_type = left, self.device.torch.Tensor if NOT_FINITE in self.on and self.losses else None
+        if parts and parts[0].ddp:
+            self.tallied, tally.wrapper = parts[0], parts[0].ddp.wrapper
+            tally.has_wrapper = tally.awaits_forward = True
+
+    def _take_from_tally(self) -> None:
+        self._catch_up()
+        tally, self.tallied = self.tally, None
+        tally.pause()
+        tally.optimizer, tally.has_wrapper, tally.awaits_forward = nobody, False, False
 
     def _catch_up(self) -> None:
-        tally, watch = self.tally, self.previous
-        if watch is None or not tally.counted:
+        tally, watch, part = self.tally, self.previous, self.tallied
+        if watch is None:
             return
-        counted, tally.counted, first = tally.counted, [], watch.run.step + 1
-        watch.weights.losses.extend([(step, loss) for step, losses in enumerate(counted, first) for loss in losses])
-        watch.run.step += len(counted)
-        if self.tallied:
-            self.tallied.forwards, self.tallied.synced_forwards = tally.forwards, tally.synced_forwards
+        entries, tally.entries, step = tally.entries, [], watch.run.step
+        for loss in entries:
+            if loss is None:
+                watch.run.step += 1
+                self._use_losses(watch)
+            else:
+                self._note_loss(loss)
+        # A part only asks whether DDP has run since its last step, so one forward pass can stand for any number.
+        if part and part.ddp and watch.run.step > step:
+            part.ddp.forward(synced=True)
+            part.note_reduction()
+        if part and part.ddp and not tally.awaits_forward:
+            part.ddp.forward(synced=True)
+
+    def _note_loss(self, loss: Any) -> None:
+        if self.losses_used:
+            self.losses.clear()
+            self.losses_used = False
+        if loss is not None:
+            self.losses.append(loss)
+
+    def _use_losses(self, watch: Watch) -> None:
+        self.losses_used = True
+        for loss in self.losses:
+            watch.weights.losses.append((watch.run.step, loss))
 
     def _note_step(self, watch: Watch) -> None:
-        self.tally.losses_used = True
-        for loss in self.tally.losses:
-            watch.weights.losses.append((watch.run.step, loss))
+        self._use_losses(watch)
         try:
             for part in watch.reduced:
                 part.note_reduction()

@@ -40,11 +40,13 @@ class Device:
         return not (self.torch.cuda.is_initialized() and self.torch.cuda.is_current_stream_capturing())
 
     def scalar(self, tensor: Any) -> Any:
-        """A tensor of one element, kept safe from the script, which may all_reduce its loss in place."""
+        """A tensor's one value, kept safe from the script, which may all_reduce its loss in place."""
         tensor = self._readable(tensor) if self.is_free() else None
         if tensor is None or tensor.numel() != 1:
             return None
         tensor = tensor.detach()
+        if tensor.is_cpu:
+            return tensor.item()
         return (tensor.reshape(()) if tensor.dim() else tensor).clone()
 
     def checksums(self, tensors: Sequence[Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 from typing import Any, Callable
@@ -10,7 +11,7 @@ from typing import Any, Callable
 from .. import state
 from .checks import CODES, Checks
 from .loaders import FIRST_BATCHES
-from .tally import Tally
+from .tally import MAX_ENTRIES, Tally, nobody
 from .traffic import Recorded
 
 Wrap = Callable[[Any], Any]
@@ -26,12 +27,14 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
     if compiling is None:  # Before torch 2.3 a hook cannot tell that it is being traced.
         return
+    tally, isfinite = _tally, math.isfinite
+    is_grad_enabled, dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 
     def start() -> Checks | None:
         global _checks
         if state.process.rank is not None:
             with contextlib.suppress(Exception):
-                _checks = Checks(torch, _tally, log, hide)
+                _checks = Checks(torch, tally, log, hide)
         return _checks
 
     def hear(event: Callable[[Checks, Any, Any], None], subject: Any, detail: Any) -> None:
@@ -45,26 +48,58 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     # torch.compile traces into each of these. It must find nothing there, or it would guard on our counters.
 
     def before_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if not compiling() and _tally.optimizer() is not optimizer:
+        if not compiling() and tally.optimizer() is not optimizer:
             hear(Checks.before_step, optimizer, sys._getframe(1))
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
         if compiling():
             return
-        if _tally.optimizer() is not optimizer:
+        if tally.optimizer() is not optimizer:
             hear(Checks.after_step, optimizer, sys._getframe(1))
-        elif not _tally.count_step():
+        elif tally.awaits_forward or not tally.left:
             hear(Checks.lone_step, None, None)
+        else:
+            tally.entries.append(None)
+            tally.awaits_forward = tally.has_wrapper
+            tally.steps += 1
+            tally.left -= 1
+            if not tally.left:
+                tally.optimizer = nobody
 
-    def before(event: Callable[..., None], wants_caller: bool = False) -> Wrap:
+    def forward(original: Any) -> Any:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if not compiling() and is_grad_enabled():
+                if tally.wrapper() is arguments[0] and arguments[0].require_backward_grad_sync:
+                    tally.awaits_forward = False
+                else:
+                    hear(Checks.forward, arguments, keywords)
+            return original(*arguments, **keywords)
+
+        return wrapper
+
+    def backward(original: Any) -> Any:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if not compiling():
+                try:
+                    (output,) = arguments[0]
+                    is_plain = type(output) is tally.loss_type and output.is_cpu and not output.ndim
+                    # A finite number accuses nobody, so it need not be asked whether this is really the loss.
+                    is_finite = is_plain and not dispatch_modes() and isfinite(loss := output.item())
+                except Exception:  # There are several outputs, or this one has no real value.
+                    is_finite = False
+                if is_finite and len(tally.entries) < MAX_ENTRIES:
+                    tally.entries.append(loss)
+                else:
+                    hear(Checks.backward, arguments, sys._getframe(1))
+            return original(*arguments, **keywords)
+
+        return wrapper
+
+    def before(event: Callable[..., None]) -> Wrap:
         def wrap(original: Any) -> Any:
             def wrapper(*arguments: Any, **keywords: Any) -> Any:
-                checks = None if compiling() else _checks or start()
-                if checks is not None:
-                    try:  # As `hear` does. These run at every step, where one more call shows in the cost.
-                        event(checks, arguments, sys._getframe(1) if wants_caller else keywords)
-                    except Exception as error:
-                        checks.end(CODES, error)
+                if not compiling():
+                    hear(event, arguments, sys._getframe(1))
                 return original(*arguments, **keywords)
 
             return wrapper
@@ -87,7 +122,7 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
                     number = iterator._num_yielded
                 except AttributeError:
                     return item
-                if number < first and not (_tally.learnt < number < _tally.last and _tally.iterator() is iterator):
+                if number < first and not (tally.learnt < number < tally.last and tally.iterator() is iterator):
                     hear(event, iterator, item)
                 return item
 
@@ -99,13 +134,13 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
     optimizers, iterator = sys.modules["torch.optim.optimizer"], torch.utils.data.dataloader._BaseDataLoaderIter
     ddp = torch.nn.parallel.DistributedDataParallel
     # These return before the long work begins, so no frame of ours stands below a model's forward or backward pass.
-    replace(torch.autograd, "_make_grads", before(Checks.backward, wants_caller=True))
-    replace(ddp, "_pre_forward", before(Checks.forward))
+    replace(torch.autograd, "_make_grads", backward)
+    replace(ddp, "_pre_forward", forward)
     replace(ddp, "_ddp_init_helper", before(Checks.wrapping))
     replace(torch.nn.Module, "load_state_dict", before(Checks.loading))
     replace(torch.optim.Optimizer, "load_state_dict", before(Checks.loading))
-    replace(torch.optim.lr_scheduler.LRScheduler, "step", before(Checks.scheduling, wants_caller=True))
-    replace(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", before(Checks.scheduling, wants_caller=True))
+    replace(torch.optim.lr_scheduler.LRScheduler, "step", before(Checks.scheduling))
+    replace(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", before(Checks.scheduling))
     replace(torch.amp.GradScaler, "update", before(Checks.scaling))
     replace(iterator, "_next_index", after(Checks.dealt, first=FIRST_BATCHES))
     replace(iterator, "__next__", after(Checks.fetched))
@@ -116,10 +151,11 @@ def install(torch: Any, replace: Callable[[Any, str, Wrap], None], hide: Callabl
 
 
 def _start_afresh() -> None:
-    global _checks, _tally
+    global _checks
     if _checks is not None:
         _inherited.append(_checks)
-    _checks, _tally = None, Tally()
+    _checks = None
+    Tally.__init__(_tally)
 
 
 def steps() -> int:

@@ -116,6 +116,7 @@ class Loaders:
             return
         if tally.iterator is not nobody:  # One of that pass's batches may belong to the same backward pass.
             tally.iterator, self.fresh = nobody, None
+        tally.pause()
         self.latest, epoch.stack = epoch, epoch.stack or stack_of()
         read = None
         if self.reads_left and epoch.compared and epoch.fetched <= max(READ_BATCHES, 2 * epoch.workers):
@@ -131,7 +132,6 @@ class Loaders:
         epoch, fresh = self.latest, self.fresh or ()
         if epoch is not None:
             epoch.trained += 1
-            self.tally.until = 0  # The next step must look at this.
             if len(self.feeds) != self.feeds.maxlen:
                 shapes = fresh[-1].shapes if fresh else frozenset()
                 self.feeds.append(Feed(epoch, tuple(each.checksum for each in fresh), shapes, self.inputs, loss))

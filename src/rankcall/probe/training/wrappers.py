@@ -43,9 +43,9 @@ class Ddp:
         self.synced = True  # Whether the latest ran outside `no_sync`.
         self.on_unsynced: Callable[[], None] | None = None
 
-    def forward(self, wrapper: Any) -> None:
+    def forward(self, synced: bool) -> None:
         self.forwards += 1
-        self.synced = wrapper.require_backward_grad_sync
+        self.synced = synced
         self.synced_forwards += bool(self.synced)
         if not self.synced and self.on_unsynced:
             tell, self.on_unsynced = self.on_unsynced, None
