@@ -17,7 +17,7 @@ from rankcall.model.finding import Finding, Severity
 from rankcall.model.ranks import JobSnapshot, Progress
 from rankcall.model.request import Policy
 
-# All in seconds. A snapshot holds each rank's GIL for some 30 ms, which is why a job that runs is left alone.
+# All in seconds. A snapshot holds each rank's GIL for up to 70 ms, which is why a job that runs is left alone.
 TOTAL_AFTER = 0.7  # A first snapshot, once every rank waits.
 PARTIAL_AFTER = 1.5  # The same while others still run, which in many healthy jobs happens at every step,
 PARTIAL_EVERY = 60  # so it is rationed.
@@ -31,6 +31,7 @@ SUSPENDED = 8.0  # With no question for so long, we were ourselves suspended, mo
 REPEAT_FACTOR = 3  # Repeat a stall warning each time the wait triples.
 FIRST_AUDIT = 20.0  # Calls that differ may still finish, so a job that runs is looked at too:
 LONGEST_AUDIT_GAP = 600.0  # soon at first, and then ever more rarely.
+AUDIT_FACTOR = 3  # Until then a gap is this many times the job's age.
 MAX_AUDITED_RANKS = 512  # As in the probe, which sends no history in a larger job.
 MAX_PLACES = 1024
 
@@ -104,7 +105,7 @@ class Watchdog:
         if self._began is None or not 1 < len(self._still.reports) <= MAX_AUDITED_RANKS:
             return False
         latest = max(self._snapshot_at, self._began)
-        gap = min(max(FIRST_AUDIT, latest - self._began), LONGEST_AUDIT_GAP)
+        gap = min(max(FIRST_AUDIT, AUDIT_FACTOR * (latest - self._began)), LONGEST_AUDIT_GAP)
         return self._still.changed_at > latest and now - latest >= gap
 
     def _skip_suspension(self, now: float) -> None:

@@ -186,3 +186,13 @@ def test_a_verdict_on_sixteen_thousand_ranks_fits_a_screen(fault):
     text = render(cause)
     assert list(cause.ranks) == list(odd)
     assert text.count("\n") < 24 and len(text) < 2000
+
+
+def test_a_job_that_runs_is_audited_soon_and_then_ever_more_rarely():
+    watchdog, audits = Watchdog(Policy()), []
+    for second in range(-1, 1600):
+        watchdog.heard([Progress(each, moves=second + 1) for each in range(2)], second)
+        if watchdog.wants_snapshot(second):
+            audits.append(second)
+            assert not watchdog.judge(job(rank(0, 2), rank(1, 2))[1], second)
+    assert audits == [20, 80, 320, 920, 1520]
