@@ -95,13 +95,22 @@ def job(seconds: float) -> None:
             sampler.set_epoch(sampler.epoch + 1)
             yield from (batch for (batch,) in torch.utils.data.DataLoader(data, size, sampler=sampler, drop_last=True))
 
+    def shuffle(sampler: Any, original: Any = torch.utils.data.DistributedSampler.__iter__) -> Any:
+        """It runs no hook, and its 5 ms would only add noise to whichever step begins an epoch."""
+        nonlocal shuffling
+        began, order = time.thread_time(), original(sampler)
+        shuffling += time.thread_time() - began
+        return order
+
+    shuffling, type(sampler).__iter__ = 0.0, shuffle
+
     def train(source: Iterator[torch.Tensor], steps: int, clock: Callable[[], float] = time.thread_time) -> float:
-        began = clock()
+        began = clock() - shuffling
         for _ in range(steps):
             model(next(source)).sub(1).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        return (clock() - began) / steps
+        return (clock() - shuffling - began) / steps
 
     size, step = 64, torch.zeros(())
     for _ in range(16):  # Finds the batch size at which a step takes 10 ms.
@@ -118,6 +127,8 @@ def job(seconds: float) -> None:
     began, at_first = time.perf_counter(), beside()
     switch, differences = probe_hooks(lambda: train(source, block)), []
     order = random.Random(0)  # The same on both ranks.
+    outbox = sys.modules["_rankcall_probe.training.hooks"]._checks.outbox
+    outbox.take = lambda take=outbox.take: 2 * take()  # Only every second step is watched, so each sample goes twice.
     for _ in range(max(2, round(seconds * (1 - PLAIN_SHARE) / (2 * block * step.item())))):
         times = {True: 0.0, False: 0.0}
         for on in (on for _ in range(block) for on in order.sample([True, False], 2)):
@@ -125,6 +136,7 @@ def job(seconds: float) -> None:
             times[on] += train(source, 1)
         differences.append((times[True] - times[False]) / block)  # A block holds one sample.
     switch(True)
+    del outbox.take
 
     wall = train(source, round(seconds * PLAIN_SHARE / step.item()), time.perf_counter)
     # These follow the clock and not the steps, so they are scaled to a step of exactly 10 ms.
