@@ -35,8 +35,10 @@ class TimeSampler:
         (young, *older), now = gc.get_count(), time.monotonic()
         if now < self._due:
             return None
-        earlier, self._collections = self._collections, gc.get_stats()[-1]["collections"]
-        collected = now - self._due >= LATE and self._collections > earlier and young < _FRESH and not any(older)
+        collected = False
+        if not any(older):  # Else the latest collection was not a full one.
+            earlier, self._collections = self._collections, gc.get_stats()[-1]["collections"]
+            collected = now - self._due >= LATE and self._collections > earlier and young < _FRESH
         first, self._due = self._number, max(self._due, now - MAX_MISSED * PERIOD)
         while self._due <= now:  # A delay must not shift the schedule, or what caused it would be sampled too often.
             self._number += 1

@@ -57,6 +57,9 @@ class Run:
 
     def parameters(self) -> list[Any]:
         """Those that are being trained."""
-        groups = getattr(self.optimizer(), "param_groups", ())
-        trained = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
-        return [parameter for parameter in trained if type(parameter).__name__ != "UninitializedParameter"]
+        return [
+            parameter
+            for group in getattr(self.optimizer(), "param_groups", ())
+            for parameter in group["params"]
+            if parameter.requires_grad and type(parameter).__name__ != "UninitializedParameter"
+        ]
