@@ -94,3 +94,50 @@ def test_a_read_that_a_gpu_finishes_late_is_taken_at_the_next_backward_pass(tmp_
     samples = [each for each in rig.run(tmp_path, source).samples if each.rank == 0]
     assert [each.step for each in samples if isinstance(each, Print)] == [*range(1, 65), 87, 116, 145, 174]
     assert [each.loss_from for each in samples if isinstance(each, Spoilt)] == [118]
+
+
+BACKWARD_PASSES = {
+    "a loss with a dimension": "loss.reshape(1).backward()",
+    "more losses than the tally holds": "[loss.backward(retain_graph=True) for _ in range(40 * (90 < step) + 1)]",
+    "a penalty's gradient": "torch.autograd.grad(other.square().sum(), other); loss.backward()",
+    "an infinite penalty's gradient": "torch.autograd.grad(other.sum() * torch.inf, other); loss.backward()",
+}
+
+
+def test_other_backward_passes_do_not_move_the_step_of_the_first_bad_loss(tmp_path):
+    source = f"""
+        from kit import *
+        kept, other = [], torch.ones(2, requires_grad=True)
+        for backward in {list(BACKWARD_PASSES.values())}:
+            kept.append((model := Network(), optimizer := sgd(model)))
+            for step in range(1, 120):
+                loss = loss_of(model(torch.full((4, 8), torch.nan if step == 105 else 1.0))) / 100
+                exec(backward)
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    samples = rig.run(tmp_path, source, world=1).samples
+    assert [each.loss_from for each in samples if isinstance(each, Spoilt)] == [105] * len(BACKWARD_PASSES)
+
+
+@pytest.mark.parametrize(("shape", "heard"), [((), set()), ((1,), {"backward"})])
+def test_an_ordinary_step_does_not_reach_the_checks(tmp_path, shape, heard):
+    """A loss with a dimension goes the way of a GPU's, which the checks must copy."""
+    source = f"""
+        from kit import *
+        model, optimizer = wrapped()
+        loader, heard = DataLoader(data := dataset(1600), 4, sampler=DistributedSampler(data)), set()
+
+        def note(frame, event, argument):
+            if event == "call" and frame.f_back.f_code.co_name == "hear":
+                heard.add(frame.f_code.co_name)
+
+        for step, (batch,) in enumerate(loader, 1):
+            sys.setprofile(note if 87 < step < 116 else None)
+            loss_of(model(batch)).reshape({shape}).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert heard == {heard}, heard
+    """
+    prints = [each for each in rig.run(tmp_path, source).samples if isinstance(each, Print) and each.rank == 0]
+    assert [(each.step, each.lapse) for each in prints[64:]] == [(step, None) for step in (87, 116, 145, 174)]
