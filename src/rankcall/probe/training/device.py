@@ -55,7 +55,11 @@ class Device:
 
     def totals(self, tensors: Sequence[Any]) -> list[Any]:
         """The sum of each one's values, which is not finite if one of them is not."""
-        return self._reduce(tensors, lambda tensor, wide: tensor.detach().sum(dtype=wide), self.accumulators)
+
+        def total(tensor: Any, wide: Any) -> Any:
+            return (tensor.detach() if tensor.requires_grad else tensor).sum(dtype=wide)
+
+        return self._reduce(tensors, total, self.accumulators)
 
     def _reduce(self, tensors: Sequence[Any], total: Callable[[Any, Any], Any], dtypes: dict[Any, Any]) -> list[Any]:
         """For each a number, a scalar that is still on its GPU, or None if it cannot be read."""
