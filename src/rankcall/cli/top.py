@@ -13,7 +13,7 @@ from rankcall.model.finding import Report
 from rankcall.record.folder import load
 from rankcall.report import top
 
-INTERVAL = 3.0  # Seconds. Each look holds a rank's GIL for some 30 ms.
+INTERVAL = 3.0  # Seconds. Each look holds a rank's GIL for up to 70 ms.
 HISTORY = 400
 
 

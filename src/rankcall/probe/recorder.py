@@ -173,7 +173,7 @@ class Recorder:
         return not self.registry.captures and (cached or retiring)
 
     def read(self, frames: dict[int, FrameType], main: int, world: int) -> dict[str, Any]:
-        """All that `group_views` needs. It holds the GIL for some 30 ms, so it is for stalls and endings."""
+        """All that `group_views` needs. It holds the GIL for up to 70 ms, so it is for stalls and endings."""
         self._adopt_split_groups()
         recorders: list[dict[str, Any]] = []
         for source in self._readable():
