@@ -10,6 +10,7 @@ import json
 import lzma
 import sys
 import time
+import timeit
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +29,12 @@ RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 def load(scenario):
     text = lzma.decompress((RECORDINGS / f"{scenario}.json.xz").read_bytes()).decode()
     return json.loads(text.replace('"/job/', f'"{TESTS}/gpu/jobs/'))
+
+
+def additions_in(seconds):
+    """How long a range this CPU sums in so much time. With a fixed length, a fast CPU would count as idle."""
+    length = 200_000
+    return round(length * seconds / min(timeit.repeat(lambda: sum(range(length)), repeat=3, number=1)))
 
 
 class Player:
@@ -88,7 +95,7 @@ class Player:
         upcoming = self.whole_run.get("entries", [])[len(self.entries) :]
         group = self.groups[upcoming[0]["process_group"][0]] if upcoming else None
         body = "raise error" if error else "while 1: sleep(0.02); sum(range(spin))"
-        scope = {"error": error, "sleep": time.sleep, "spin": 0 if self.stack[-1][2] == "late" else 200_000}
+        scope = {"error": error, "sleep": time.sleep, "spin": 0 if self.stack[-1][2] == "late" else additions_in(0.01)}
         for file, line, name in reversed(self.stack):
             exec(compile("\n" * (line - 2) + f"def function(group):\n {body}", file, "exec"), scope)
             function = scope["function"]

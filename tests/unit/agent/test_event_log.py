@@ -92,6 +92,11 @@ class Job:
                 self.hear(to, messages.Views(message.number, views))
 
 
+def is_trimmed(events, since, until):
+    """Ended does not count: its time is the machine's uptime, and not the simulated clock's."""
+    return not any(since < event.time < until for event in events if not isinstance(event, Ended))
+
+
 def mismatch(record, **options):
     job = Job(record, **options)
     job.train(2)
@@ -204,7 +209,7 @@ def test_wait_that_began_in_the_trimmed_part_still_reaches_the_hang_timeout(log,
         catch_up(log)
     log.close(True, 60)
     events = event_log.read(tmp_path)
-    assert not [event for event in events if 300 < event.time < 600]
+    assert is_trimmed(events, 300, 600)
     assert replay(events).report.findings[0].key == job.cause.key
 
 
@@ -264,5 +269,5 @@ def test_replicas_that_part_late_in_a_trimmed_run_are_still_compared(log, tmp_pa
             break
     log.close(True, 60)
     events = event_log.read(tmp_path)
-    assert not [event for event in events if 100 < event.time < 150]
+    assert is_trimmed(events, 100, 150)
     assert replay(events).report.findings[0] == job.cause
