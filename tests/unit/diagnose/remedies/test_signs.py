@@ -93,6 +93,22 @@ def test_error_gets_its_remedy(error, host, innermost, remedy):
     assert (advice and advice.remedy) is remedy
 
 
+@pytest.mark.parametrize(
+    ("innermost", "unguarded", "lacks_the_guard"),
+    [
+        ("/usr/lib/python3.11/multiprocessing/popen_forkserver.py:_launch", True, True),
+        ("/usr/lib/python3.11/multiprocessing/popen_forkserver.py:_launch", False, False),
+        ("train.py:main", True, False),
+    ],
+)
+def test_broken_pipe_points_to_the_main_guard_only_as_a_child_starts(innermost, unguarded, lacks_the_guard):
+    file, _, function = innermost.partition(":")
+    raised = Raised("BrokenPipeError", "[Errno 32] Broken pipe", [Frame(file, 1, function)])
+    failed = RankView(rank=0, host="a", raised=raised, unguarded=unguarded)
+    advice = remedies.for_error([failed], JobSnapshot(world=1, ranks=[failed]))
+    assert ((advice and advice.remedy) is Remedy.MAIN_GUARD) == lacks_the_guard
+
+
 def test_sharded_module_is_named_by_the_size_of_its_gather():
     in_fsdp = [
         Frame(f"{TORCH}/distributed/fsdp/_fully_shard/_fsdp_param_group.py", 1, "unshard"),
