@@ -27,6 +27,7 @@ from typing import Any
 
 STEP = 0.010
 RANKS = 2
+BATCH = 16  # Collating hundreds of samples sets off full garbage collections, whose 0.1 s each would drown the figure.
 TARGET = 0.01
 PLAIN_SHARE = 0.15  # Of the time. These last steps all have the hooks, and give the time of a step.
 
@@ -87,34 +88,26 @@ def job(seconds: float) -> None:
     layers = [each for _ in range(6) for each in (torch.nn.Linear(192, 192), torch.nn.LayerNorm(192), torch.nn.GELU())]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters())
-    data = torch.utils.data.TensorDataset(torch.randn(1 << 17, 192))
-    sampler = torch.utils.data.DistributedSampler(data)
+    tokens = torch.randn(1 << 17, 192)
 
-    def batches(size: int) -> Iterator[torch.Tensor]:
+    def batches(length: int) -> Iterator[torch.Tensor]:
+        data = torch.utils.data.TensorDataset(tokens[: len(tokens) // length * length].view(-1, length, 192))
+        sampler = torch.utils.data.DistributedSampler(data)
         while True:
             sampler.set_epoch(sampler.epoch + 1)
-            yield from (batch for (batch,) in torch.utils.data.DataLoader(data, size, sampler=sampler, drop_last=True))
-
-    def shuffle(sampler: Any, original: Any = torch.utils.data.DistributedSampler.__iter__) -> Any:
-        """It runs no hook, and its 5 ms would only add noise to whichever step begins an epoch."""
-        nonlocal shuffling
-        began, order = time.thread_time(), original(sampler)
-        shuffling += time.thread_time() - began
-        return order
-
-    shuffling, type(sampler).__iter__ = 0.0, shuffle
+            yield from (batch for (batch,) in torch.utils.data.DataLoader(data, BATCH, sampler=sampler, drop_last=True))
 
     def train(source: Iterator[torch.Tensor], steps: int, clock: Callable[[], float] = time.thread_time) -> float:
-        began = clock() - shuffling
+        began = clock()
         for _ in range(steps):
             model(next(source)).sub(1).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        return (clock() - shuffling - began) / steps
+        return (clock() - began) / steps
 
-    size, step = 64, torch.zeros(())
-    for _ in range(16):  # Finds the batch size at which a step takes 10 ms.
-        source = batches(size := round(min(2048, max(1, size * STEP / step.item()))) if step else size)
+    length, step = 4, torch.zeros(())
+    for _ in range(16):  # Finds the length of a sample at which a step takes 10 ms.
+        source = batches(length := round(min(128, max(1, length * STEP / step.item()))) if step else length)
         dist.broadcast(step.fill_(statistics.median(train(source, 1, time.perf_counter) for _ in range(block))), 0)
 
     agent = psutil.Process(os.getppid())
