@@ -1,6 +1,8 @@
 """Finds a rank that is steadily slower than the rest: the others keep waiting, and it does not."""
 
+import math
 import statistics
+from typing import NamedTuple
 
 from rankcall.diagnose.hang.stragglers import slow_ranks
 from rankcall.model.finding import Finding
@@ -8,22 +10,43 @@ from rankcall.model.ranks import Progress
 
 WINDOW = 8.0  # Seconds at least; some 40 samples, so that a share has a standard error of 0.08 at most.
 MOVES = 4  # A window lasts until a typical rank has moved so often: one long wait is a stall, not a pace.
-WINDOWS = 3  # In a row. With GAP, chance then names a rank of 16,384 less than once in a month.
+WINDOWS = 3  # In a row, at least.
 GAP = 0.25  # Of the time: how much less than the typical rank a slow one waits.
+ERRORS = 5.5  # Standard errors that the gap must exceed. Chance then names one of two equal ranks once in years.
+
+
+class Streak(NamedTuple):
+    """Sums over the windows in a row in which a rank has waited less than the typical one."""
+
+    windows: int = 0
+    samples: int = 0
+    waits: int = 0
+    typical_waits: float = 0
+
+    def longer(self, samples: int, waits: int, typical: float) -> "Streak":
+        typical_waits = self.typical_waits + typical * samples
+        return Streak(self.windows + 1, self.samples + samples, self.waits + waits, typical_waits)
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        """The typical share is sampled too: of two ranks, it is simply the other's."""
+        share = (self.waits + self.typical_waits) / (2 * self.samples)
+        error = math.sqrt(2 * self.samples * share * (1 - share))
+        return self.windows >= WINDOWS and self.typical_waits - self.waits >= ERRORS * error
 
 
 class StragglerDetector:
     def __init__(self) -> None:
         self.start: dict[int, Progress] = {}
         self.checked_at: float | None = None
-        self.streaks: dict[int, int] = {}
+        self.streaks: dict[int, Streak] = {}
         self.told: set[int] = set()
         self.hosts: dict[int, str] = {}  # Known from snapshots, if there have been any.
 
     @property
     def needs_hosts(self) -> bool:
         """Whether a rank is about to be named whose host no snapshot has shown."""
-        return not self.hosts and WINDOWS - 1 in self.streaks.values()
+        return not self.hosts and any(streak.windows == WINDOWS - 1 for streak in self.streaks.values())
 
     def check(self, reports: dict[int, Progress], now: float) -> Finding | None:
         """Closes a window when it is due. Each rank is told once."""
@@ -36,10 +59,12 @@ class StragglerDetector:
             return None
         self.start = live
         moving = [(old, new) for old, new in pairs if new.samples > old.samples and new.moves - old.moves >= MOVES]
-        shares = {new.rank: (new.waits - old.waits) / (new.samples - old.samples) for old, new in moving}
+        counts = {new.rank: (new.samples - old.samples, new.waits - old.waits) for old, new in moving}
+        shares = {rank: waits / samples for rank, (samples, waits) in counts.items()}
         typical = statistics.median_high(shares.values()) if shares else 0
-        self.streaks = {rank: self.streaks.get(rank, 0) + 1 for rank, share in shares.items() if typical - share >= GAP}
-        slow = [rank for rank, streak in self.streaks.items() if streak >= WINDOWS and rank not in self.told]
+        behind = [rank for rank, share in shares.items() if typical - share >= GAP]
+        self.streaks = {rank: self.streaks.get(rank, Streak()).longer(*counts[rank], typical) for rank in behind}
+        slow = [rank for rank, streak in self.streaks.items() if streak.is_beyond_chance and rank not in self.told]
         if not slow:
             return None
         self.told.update(slow)

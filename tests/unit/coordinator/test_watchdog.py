@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec import structs
 
+from rankcall.coordinator.stragglers import WINDOW, StragglerDetector
 from rankcall.coordinator.watchdog import Watchdog
 from rankcall.model.codes import Code
 from rankcall.model.failures import Ending
@@ -172,6 +173,28 @@ def test_a_steadily_slow_rank_is_named_once(moves_every):
 def test_chance_and_one_long_wait_make_no_rank_slow():
     assert paced([0.5] * 64, 1800) == []
     assert paced([1, 1, 0], 300, moves_every=1000) == []
+
+
+def named_in(windows):
+    """The windows, of 40 samples, at whose end a rank is called slow. Each gives how often every rank was waiting."""
+    detector, totals, named = StragglerDetector(), [0, 0], []
+    for number, waits in enumerate([(0, 0), *windows]):
+        totals = [total + more for total, more in zip(totals, waits, strict=True)]
+        reports = {r: Progress(r, 9 * number, samples=40 * number + 1, waits=total) for r, total in enumerate(totals)}
+        if detector.check(reports, number * WINDOW):
+            named.append(number)
+    return named
+
+
+def test_a_narrow_gap_must_last_longer_than_a_wide_one():
+    assert named_in([(30, 2)] * 9) == [3]
+    assert named_in([(26, 14)] * 9) == [5]
+
+
+def test_neither_of_two_equal_ranks_is_called_slow_in_a_month():
+    rng = random.Random(0)
+    month = round(30 * 24 * 3600 / WINDOW)
+    assert named_in((rng.getrandbits(40).bit_count(), rng.getrandbits(40).bit_count()) for _ in range(month)) == []
 
 
 @pytest.mark.parametrize("fault", ["mismatch", "stuck"])
