@@ -24,6 +24,9 @@ _COMPILERS_CACHE = re.compile(r"triton/(?:runtime/cache|compiler/compiler)\.py:|
 # A loader's worker hands over each tensor through a socket of its own.
 _RECEIVES_A_BATCH = re.compile(r"torch/multiprocessing/reductions\.py:rebuild_storage_fd")
 _CONNECTION_LOST = ("FileNotFoundError", "ConnectionResetError", "ConnectionRefusedError", "EOFError")
+# One rank builds an extension. The others wait for its lock, and then load the library whether it was built or not.
+_LOADS_A_BUILD = re.compile(r"torch/utils/cpp_extension\.py:_import_module_from_library")
+_NEVER_BUILT = re.compile(r"/[^/\s]+\.so: cannot open shared object file: No such")  # A dependency has no folder.
 _STARTS_A_CHILD = re.compile(r"/multiprocessing/(?:popen_\w+|forkserver)\.py:")
 _READERS = re.compile(
     r"torch/serialization\.py:_?load|safetensors/\w+\.py:load|numpy/lib/\w+\.py:load|:from_pretrained"
@@ -69,6 +72,8 @@ def _by_the_stack(remedy: Remedy | None, view: RankView) -> Remedy | None:
     """An error about a file means something else where the file is a library's own."""
     if view.raised and view.raised.type in _CONNECTION_LOST and _is_in(view, _RECEIVES_A_BATCH):
         return Remedy.CHILD_DIED
+    if _is_in(view, _LOADS_A_BUILD) and _NEVER_BUILT.search(said(view)):
+        return Remedy.COMPILER
     if remedy is Remedy.MISSING_FILE and _is_in(view, _STARTS_A_PROGRAM):
         return Remedy.MISSING_PROGRAM
     if remedy in (Remedy.MISSING_FILE, Remedy.BAD_JSON, Remedy.DAMAGED_FILE) and _is_in(view, _COMPILERS_CACHE):

@@ -61,6 +61,8 @@ def test_only_a_worker_that_rests_at_a_lock_suggests_the_fork(text, activity, re
 
 
 MISSING = "FileNotFoundError: [Errno 2] No such file or directory: 'x'"
+NO_LIBRARY = "ImportError: {}: cannot open shared object file: No such file or directory"
+LOADS_A_BUILD = f"{TORCH}/utils/cpp_extension.py:_import_module_from_library"
 WRONG_INPUT = "RuntimeError: Input type (torch.{}Tensor) and weight type (torch.{}Tensor) should be the same"
 
 
@@ -78,6 +80,9 @@ WRONG_INPUT = "RuntimeError: Input type (torch.{}Tensor) and weight type (torch.
         ("RuntimeError: CUDA error: no kernel image is available", "a", "train.py:main", Remedy.BUILD_FOR_THIS_GPU),
         (MISSING, "a", "/venv/site-packages/triton/runtime/cache.py:put", Remedy.FILE_SYSTEM),
         (MISSING, "a", f"{TORCH}/multiprocessing/reductions.py:rebuild_storage_fd", Remedy.CHILD_DIED),
+        (NO_LIBRARY.format("/cache/ops/ops.so"), "a", LOADS_A_BUILD, Remedy.COMPILER),
+        (NO_LIBRARY.format("libcudart.so"), "a", LOADS_A_BUILD, Remedy.REBUILD),
+        (NO_LIBRARY.format("/venv/ops.so"), "a", "train.py:main", Remedy.REBUILD),
         (f"{MISSING} -> 'y'", "a", "train.py:main", Remedy.ONE_WRITER),
         (WRONG_INPUT.format("cuda.Float", "Float"), "a", "train.py:main", Remedy.SAME_DEVICE),
         (WRONG_INPUT.format("cuda.Float", "cuda.Half"), "a", "train.py:main", Remedy.SAME_PRECISION),
