@@ -72,7 +72,7 @@ COLLECTS = """
                 gc.freeze()
                 gc.collect()
         batch = [[] for _ in range(90_000)]  # allocates
-        time.sleep(0.5)
+        time.sleep(0.2)
         weight.sum().backward()
         optimizer.step()
 """

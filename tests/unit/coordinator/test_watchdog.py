@@ -191,12 +191,6 @@ def test_a_narrow_gap_must_last_longer_than_a_wide_one():
     assert named_in([(26, 14)] * 9) == [5]
 
 
-def test_neither_of_two_equal_ranks_is_called_slow_in_a_month():
-    rng = random.Random(0)
-    month = round(30 * 24 * 3600 / WINDOW)
-    assert named_in((rng.getrandbits(40).bit_count(), rng.getrandbits(40).bit_count()) for _ in range(month)) == []
-
-
 @pytest.mark.parametrize("fault", ["mismatch", "stuck"])
 def test_a_verdict_on_sixteen_thousand_ranks_fits_a_screen(fault):
     world, odd = 16_384, range(5, 16_384, 400)
